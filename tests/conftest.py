@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+REAL_DATA = Path(os.environ.get("UVIT_TEST_DATA", Path(__file__).parents[2] / "shared/data")).resolve()
+NEEDS = {
+    "cuda": (torch.cuda.is_available(), "needs a CUDA device"),
+    "real_data": (REAL_DATA.is_dir(), "needs the real images in UVIT_TEST_DATA"),
+    "hub": (os.environ.get("UVIT_TEST_HUB") == "1", "downloads a public model; set UVIT_TEST_HUB=1"),
+}
+
+
+def pytest_runtest_setup(item):
+    for marker, (present, reason) in NEEDS.items():
+        if item.get_closest_marker(marker) and not present:
+            pytest.skip(f"{item.name} {reason}")
+
+
+@pytest.fixture(autouse=True)
+def private_folders(tmp_path, monkeypatch):
+    """No test reads or writes the user's data, results or figures."""
+    for name in ("data", "results", "figures"):
+        monkeypatch.setenv(f"UVIT_{name.upper()}_DIR", str(tmp_path / name))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def real_data():
+    return REAL_DATA

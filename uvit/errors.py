@@ -1,0 +1,24 @@
+"""Errors that the user can put right, and that the scripts show without a traceback."""
+
+from collections.abc import Collection
+
+
+class UvitError(ValueError):
+    pass
+
+
+class MissingData(UvitError):
+    pass
+
+
+class BadImage(UvitError):
+    pass
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UvitError(message)
+
+
+def require_choice(name: str, value: object, valid: Collection[str]) -> None:
+    require(value in list(valid), f"{name} is {value!r}; the valid values are {', '.join(valid)}")

@@ -1,0 +1,1 @@
+"""AttenFeed, the architectures built from it, and their weights."""
