@@ -1,0 +1,82 @@
+"""Padded crop, flip and RandAugment for a whole chunk of small images, with parameters drawn per image."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.transforms.v2 import functional as TF
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """`crop` chooses the pipeline: "padded" holds the set in memory; "resized" and "deit" decode as they go."""
+
+    crop: Literal["padded", "resized", "deit"] = "padded"
+    padding: int = 0
+    flip: bool = False
+    magnitude: int = 0  # of RandAugment, on torchvision's scale to 30 ("deit": timm's to 10); 0 turns it off
+    mixup: float = 0.0
+    cutmix: float = 0.0
+    repeats: int = 1
+    crop_pct: float = 1.0
+    interpolation: str = "bilinear"
+
+
+def _affine(image: Any, translate: tuple[int, int] = (0, 0), shear: tuple[float, float] = (0, 0)) -> Any:
+    degrees = [math.degrees(math.atan(slope)) for slope in shear]
+    return TF.affine(image, 0.0, list(translate), 1.0, degrees, center=[0, 0] if any(shear) else None)
+
+
+def _shift(image: Any, strength: float) -> int:
+    return int(strength * 150 / 331 * TF.get_size(image)[0])
+
+
+# torchvision's RandAugment, for square tensors or Pillow images. The strength is ± magnitude / 30.
+OPERATIONS: dict[str, Callable[[Any, float], Any]] = {
+    "Identity": lambda image, _: image,
+    "ShearX": lambda image, strength: _affine(image, shear=(0.3 * strength, 0)),
+    "ShearY": lambda image, strength: _affine(image, shear=(0, 0.3 * strength)),
+    "TranslateX": lambda image, strength: _affine(image, translate=(_shift(image, strength), 0)),
+    "TranslateY": lambda image, strength: _affine(image, translate=(0, _shift(image, strength))),
+    "Rotate": lambda image, strength: TF.rotate(image, 30 * strength),
+    "Brightness": lambda image, strength: TF.adjust_brightness(image, 1 + 0.9 * strength),
+    "Color": lambda image, strength: TF.adjust_saturation(image, 1 + 0.9 * strength),
+    "Contrast": lambda image, strength: TF.adjust_contrast(image, 1 + 0.9 * strength),
+    "Sharpness": lambda image, strength: TF.adjust_sharpness(image, 1 + 0.9 * strength),
+    "Posterize": lambda image, strength: TF.posterize(image, round(8 - 4 * abs(strength))),
+    "Solarize": lambda image, strength: TF.solarize(image, 255 * (1 - abs(strength))),
+    "AutoContrast": lambda image, _: TF.autocontrast(image),
+    "Equalize": lambda image, _: TF.equalize(image),
+}
+DRAWS = 5  # for each image: top, left, flip, and two operations with their signs
+
+
+def apply_operation(image: Any, choice: int, magnitude: int) -> Any:
+    """`choice` counts operations and signs together, from 0 to 27."""
+    return list(OPERATIONS.values())[choice // 2](image, magnitude / 30 * (-1) ** choice)
+
+
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """A copy that does not make the host wait for a GPU."""
+    tensor = torch.from_numpy(np.ascontiguousarray(values))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def augment_chunk(images: Tensor, draws: np.ndarray, settings: Augmentation) -> Tensor:
+    """Augment (N, 3, S, S) uint8. Image i depends on row i of `draws` alone, however the chunk was cut."""
+    size, padding, device = images.shape[-1], settings.padding, images.device
+    top, left = to_device((draws[:, :2].T * (2 * padding + 1)).astype(np.int64), device)
+    windows = TF.pad(images, [padding]).unfold(2, size, 1).unfold(3, size, 1)
+    images = windows[torch.arange(len(images), device=device), :, top, left]
+    if settings.flip:
+        flipped = to_device(np.flatnonzero(draws[:, 2] < 0.5), device)
+        images.index_copy_(0, flipped, images.index_select(0, flipped).flip(-1))
+    for choices in (draws[:, 3:].T * 2 * len(OPERATIONS)).astype(int) if settings.magnitude else ():
+        for choice in np.unique(choices).tolist():
+            group = to_device(np.flatnonzero(choices == choice), device)
+            images.index_copy_(0, group, apply_operation(images.index_select(0, group), choice, settings.magnitude))
+    return images

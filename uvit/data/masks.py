@@ -1,0 +1,67 @@
+"""Images with foreground masks: ImageNet-Segmentation, PASCAL VOC 2012 and the generated shapes."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import h5py
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from uvit.data.bundled import draw_shapes
+from uvit.data.images import decode
+from uvit.data.label_files import read_rows
+from uvit.errors import MissingData, UvitError, require, require_choice
+
+MASK_SETS = {"imagenet_seg": "ImageNet-Segmentation", "voc": "VOC 2012", "shapes": "Shapes"}
+IMAGENET_SEG_IMAGES, VOC_VAL_IMAGES, VOID = 4276, 1449, 255
+Pairs = Iterator[tuple[Tensor, Tensor]]
+
+
+def _imagenet_seg(path: Path) -> Pairs:
+    try:
+        with h5py.File(path) as file:
+            for index in range(len(file["value/img"])):
+                image = file[file["value/img"][index, 0]][()]
+                mask = file[file[file["value/gt"][index, 0]][0, 0]][()]
+                image = image if image.ndim == 3 else np.stack([image] * 3)
+                # MATLAB stores width before height.
+                yield torch.from_numpy(image).mT, torch.from_numpy(mask.T > 0).to(torch.uint8)
+    except (OSError, KeyError) as error:
+        raise UvitError(f"{path} is damaged or is not ImageNet-Segmentation ({error}). Fetch it again.") from error
+
+
+def _voc(root: Path, ids: list[str]) -> Pairs:
+    """The validation images whose mask holds exactly one object class."""
+    for name in ids:
+        mask_path, image_path = root / f"SegmentationClass/{name}.png", root / f"JPEGImages/{name}.jpg"
+        try:
+            mask = torch.from_numpy(np.array(Image.open(mask_path)))
+        except OSError as error:
+            raise UvitError(f"{mask_path} cannot be read: {error}") from error
+        require(mask.ndim == 2, f"{mask_path} is not a palette image, as VOC's masks are")
+        if len(set(mask.unique().tolist()) - {0, VOID}) == 1:
+            yield decode(image_path, str(image_path), upright=False), torch.where(mask == VOID, mask, mask > 0)
+
+
+def open_masks(name: str, data_dir: Path) -> tuple[Pairs, bool]:
+    """(image, mask) pairs, read one at a time, and whether the copy is as large as the official one."""
+    require_choice("dataset", name, MASK_SETS)
+    if name == "shapes":
+        pixels, _, masks = draw_shapes(first=1000, count=100)
+        return zip(torch.from_numpy(pixels), torch.from_numpy(masks), strict=True), True
+    target = "VOCdevkit/VOC2012/ImageSets/Segmentation/val.txt" if name == "voc" else "gtsegs_ijcv.mat"
+    path = next((folder / target for folder in (data_dir / name, data_dir) if (folder / target).is_file()), None)
+    if path is None:
+        source = "VOCtrainval_11-May-2012.tar" if name == "voc" else "Guillaumin, Küttel and Ferrari's gtsegs_ijcv.mat"
+        raise MissingData(
+            f"{MASK_SETS[name]} was not found. Looked for {target} in {data_dir / name} and {data_dir}. "
+            f"Put {source} there, unpacked. --data-dir or UVIT_DATA_DIR names another data folder."
+        )
+    if name == "voc":
+        ids = [fields[0] for _, fields in read_rows(path)]
+        return _voc(path.parents[2], ids), len(ids) == VOC_VAL_IMAGES
+    require(h5py.is_hdf5(path), f"{path} is damaged: it is not an HDF5 file. Fetch it again.")
+    with h5py.File(path) as file:
+        return _imagenet_seg(path), len(file.get("value/img", ())) == IMAGENET_SEG_IMAGES
