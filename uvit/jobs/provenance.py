@@ -1,0 +1,50 @@
+"""Which code and which machine wrote a record."""
+
+import platform
+import re
+import subprocess
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from uvit.locations import CHECKOUT
+from uvit.training.machine import Machine
+
+LIBRARIES = ("uvit", "torch", "torchvision", "timm", "accelerate", "numpy", "pillow")
+
+
+def _version(library: str) -> str | None:
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return None
+
+
+def commit() -> str | None:
+    """The checkout's commit, or the one that an installed wheel was built from; "+changes" if the code was edited."""
+    if CHECKOUT is None:
+        built = re.search(r"\+g([0-9a-f]+)(\.d\d+)?", _version("uvit") or "")
+        return built[1] + ("+changes" if built[2] else "") if built else None
+    try:
+        head, changes = (
+            subprocess.run(["git", *arguments], cwd=CHECKOUT, capture_output=True, text=True, check=True).stdout.strip()
+            for arguments in (["rev-parse", "HEAD"], ["status", "--porcelain", "uvit"])
+        )
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return head + ("+changes" if changes else "")
+
+
+def provenance(machine: Machine) -> dict[str, Any]:
+    return {
+        "commit": commit(),
+        "versions": {"python": platform.python_version(), **{name: _version(name) for name in LIBRARIES}},
+        "hardware": machine.hardware(),
+        "processes": machine.ranks,
+        "threads": machine.threads,
+        "workers": machine.workers,
+    }
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")

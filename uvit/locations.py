@@ -1,0 +1,35 @@
+"""Where things are: in the checkout when there is one, otherwise under the current folder."""
+
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+CHECKOUT = PACKAGE.parent if (PACKAGE.parent / "notebooks/table1.ipynb").is_file() else None
+# A wheel carries the notebooks and reported.csv.
+SOURCES = CHECKOUT or PACKAGE / "bundled"
+
+
+def home() -> Path:
+    return CHECKOUT or Path.cwd()
+
+
+def _folder(given: str | Path | None, variable: str, default: str) -> Path:
+    return Path(given or os.environ.get(variable) or home() / default).expanduser()
+
+
+def data_dir(given: str | Path | None = None) -> Path:
+    return _folder(given, "UVIT_DATA_DIR", "data")
+
+
+def results_dir(given: str | Path | None = None) -> Path:
+    return _folder(given, "UVIT_RESULTS_DIR", "results")
+
+
+def figures_dir() -> Path:
+    return _folder(None, "UVIT_FIGURES_DIR", "paper_figures")
+
+
+def shown(path: Path) -> str:
+    """`path` as messages give it: relative to the project where it lies inside."""
+    absolute = path.absolute()
+    return str(absolute.relative_to(home())) if absolute.is_relative_to(home()) else str(path)

@@ -1,0 +1,1 @@
+"""The experiments of the paper, and its tables and figures."""

@@ -1,0 +1,78 @@
+"""Checkpoints: one safetensors file each, written atomically, with a checksum, and the previous one kept."""
+
+import hashlib
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from uvit.errors import UvitError, require
+from uvit.storage import write_atomically
+
+FORMAT_VERSION = 1
+Checkpoint = tuple[dict[str, Tensor], dict[str, Any]]
+
+
+def _checksum(tensors: dict[str, Tensor], notes: str) -> str:
+    digest = hashlib.sha256(notes.encode())
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def read_checkpoint(path: Path) -> Checkpoint | None:
+    """The tensors and the notes, or None if the file is damaged."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if metadata["checksum"] != _checksum(tensors, metadata["notes"]):
+            return None
+    except (SafetensorError, KeyError):
+        return None
+    notes = json.loads(metadata["notes"])
+    require(notes["format_version"] <= FORMAT_VERSION, f"{path} was written by a newer uvit. Upgrade to resume it.")
+    return tensors, notes
+
+
+class Checkpoints:
+    """The checkpoints of one training, on the data that `fingerprint` names."""
+
+    def __init__(self, folder: Path, fingerprint: str) -> None:
+        self.folder, self.fingerprint = folder, fingerprint
+        self.newest: Path | None = None
+
+    def _files(self) -> list[Path]:
+        return sorted(self.folder.glob("step-*.safetensors"), reverse=True)
+
+    def save(self, tensors: dict[str, Tensor], progress: dict[str, Any]) -> None:
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        notes = json.dumps({"format_version": FORMAT_VERSION, "fingerprint": self.fingerprint, "progress": progress})
+        path = self.folder / f"step-{progress['step']:09d}.safetensors"
+        write_atomically(path, save(tensors, {"notes": notes, "checksum": _checksum(tensors, notes)}))
+        for old in {*self._files(), *self.folder.glob(".*.partial")} - {path, self.newest}:
+            old.unlink()
+        self.newest = path
+
+    def load(self) -> Checkpoint | None:
+        """The newest whole checkpoint's tensors and progress, or None if training has not begun."""
+        for path in self._files():
+            if checkpoint := read_checkpoint(path):
+                tensors, notes = checkpoint
+                require(
+                    notes["fingerprint"] == self.fingerprint,
+                    f"The data has changed since {path} was written, so the run cannot resume. "
+                    "Restore the data, or delete that folder to start again.",
+                )
+                self.newest = path
+                return tensors, notes["progress"]
+            warnings.warn(f"{path} is damaged; falling back to the checkpoint before it.", stacklevel=1)
+        if self._files():
+            raise UvitError(f"Every checkpoint in {self.folder} is damaged. Delete that folder to start again.")
+        return None
