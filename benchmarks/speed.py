@@ -1,0 +1,231 @@
+"""Time this library and a plain baseline in turn, each in processes of its own. Run it while nothing else runs."""
+
+import multiprocessing
+import resource
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+import baseline
+import numpy as np
+import psutil
+import timm
+import torch
+import tyro
+
+from uvit.data.catalogue import open_data
+from uvit.data.feed import Feed
+from uvit.data.splits import Data, FileSplit
+from uvit.jobs.train import prepare
+from uvit.models.spec import count_macs
+from uvit.paper.options import PretrainOptions
+from uvit.training.machine import Machine, Runtime, available_cores
+from uvit.training.recipes import RECIPES
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+CORES = available_cores()
+STEPS = 32  # one whole chunk of augmentation
+PHOTO_BATCH = 16
+# Each of these functions sets itself up, and returns the work to time; the work returns how many images it took.
+Work = Callable[[], int]
+
+
+def toy_job(arch: str) -> Any:
+    return PretrainOptions(arch=arch, dataset="cifar10", recipe="toy").job()
+
+
+def arrays(data_dir: Path) -> baseline.Arrays:
+    split = open_data("cifar10", data_dir).train
+    pixels = np.stack([split.image(index).permute(1, 2, 0).numpy().copy() for index in range(len(split))])
+    return baseline.Arrays(pixels, split.labels.tolist())
+
+
+def our_training(threads: int, data_dir: Path, arch: str) -> Work:
+    stepper = prepare(toy_job(arch), open_data("cifar10", data_dir), Machine(Runtime(threads=threads)))
+    epochs = count(0, stepper.steps_per_epoch)
+
+    def work() -> int:
+        first = next(epochs)
+        return 128 * len(list(stepper.steps(first, first + STEPS)))
+
+    return work
+
+
+def plain_training(threads: int, data_dir: Path, archs: tuple[str, ...], workers: int) -> Work:
+    batches = baseline.batches(arrays(data_dir), workers, pin=DEVICE.type == "cuda")
+    models = [baseline.toy_model(arch).to(DEVICE) for arch in archs]
+    optimizers = [torch.optim.AdamW(model.parameters(), 5e-4, weight_decay=1e-3) for model in models]
+
+    def work() -> int:
+        for model, optimizer in zip(models, optimizers, strict=True):
+            for _ in range(STEPS // len(models)):
+                baseline.step(model, optimizer, *(part.to(DEVICE) for part in next(batches)))
+        return 128 * STEPS
+
+    return work
+
+
+def our_augmentation(threads: int, data_dir: Path) -> Work:
+    feed, epochs = Feed(open_data("cifar10", data_dir), RECIPES["toy"].augmentation, 32, None, DEVICE), count()
+    parts = list(np.arange(390 * 128).reshape(-1, 128))
+    return lambda: sum(len(images) for images, _ in feed.training(0, next(epochs), 128, parts))
+
+
+def plain_augmentation(threads: int, data_dir: Path) -> Work:
+    batches = baseline.batches(arrays(data_dir), workers=0)
+    return lambda: sum(len(next(batches)[0]) for _ in range(STEPS))
+
+
+def our_photos(threads: int, files: list[Path]) -> Work:
+    split = FileSplit(files[0].parents[1], [(file.parent.name, file.name, 0) for file in files])
+    data, epochs = Data(["any"], split, split, "folders"), count()
+    feed = Feed(data, RECIPES["large"].augmentation, 224, ([0.5] * 3, [0.2] * 3), torch.device("cpu"))
+    parts = list(np.arange(len(files)).reshape(-1, 20))
+    return lambda: sum(len(images) for _ in range(5) for images, _ in feed.training(0, next(epochs), 20, parts))
+
+
+def plain_photos(threads: int, files: list[Path]) -> Work:
+    starts = list(range(0, len(files), 20)) * 5
+    return lambda: sum(len(baseline.photo_batch(files[start : start + 20])) for start in starts)
+
+
+def small_step(threads: int, name: str) -> Work:
+    model = timm.create_model(name).to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    images, labels = torch.randn(PHOTO_BATCH, 3, 224, 224).to(DEVICE), torch.arange(PHOTO_BATCH).to(DEVICE)
+
+    def work() -> int:
+        for _ in range(2):
+            baseline.step(model, optimizer, images, labels)
+        return 2 * PHOTO_BATCH
+
+    return work
+
+
+def matrix_products(threads: int) -> Work:
+    """Counts GFLOP in place of images."""
+    matrix = torch.randn(2500, 2500, device=DEVICE)
+    return lambda: round(len([matrix @ matrix for _ in range(8)]) * 2 * 2500**3 / 1e9)
+
+
+@cache
+def _prepared(setup: Callable[..., Work], threads: int, arguments: tuple) -> Work:
+    torch.set_num_threads(threads)
+    multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
+    return setup(threads, *arguments)
+
+
+def _perform(setup: Callable[..., Work], threads: int, *arguments: Any) -> tuple[int, float]:
+    images = _prepared(setup, threads, arguments)()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return images, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+
+
+def race(contenders: dict[str, list[tuple]], repeats: int) -> dict[str, tuple[list[float], float]]:
+    """Each contender's rates and peak GB a process. Its tasks run side by side; the first round only warms up."""
+    outcomes: dict[str, tuple[list[float], float]] = dict.fromkeys(contenders, ([], 0.0))
+    with ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
+        pools = {
+            name: [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in tasks]
+            for name, tasks in contenders.items()
+        }
+        for turn in range(repeats + 1):
+            for name, tasks in contenders.items():
+                time.sleep(0.5)  # the last contender's loader finishes prefetching
+                start = time.perf_counter()
+                futures = [pool.submit(_perform, *task) for pool, task in zip(pools[name], tasks, strict=True)]
+                images, peaks = zip(*(future.result() for future in futures), strict=True)
+                rate = sum(images) / (time.perf_counter() - start)
+                outcomes[name] = outcomes[name][0] + [rate] * (turn > 0), max(peaks)
+    return outcomes
+
+
+def show(title: str, contenders: dict[str, list[tuple]], repeats: int, gflop: float = 0, ceiling: float = 1) -> None:
+    """Ratios are to the fastest contender whose name starts with "baseline"."""
+    outcomes = race(contenders, repeats)
+    medians = {name: statistics.median(rates) for name, (rates, _) in outcomes.items()}
+    best = max(rate for name, rate in medians.items() if name.startswith("baseline"))
+    print(f"\n{title}")
+    for name, (rates, peak) in outcomes.items():
+        rate = medians[name]
+        work = f"  {rate * gflop:5.0f} GFLOP/s, {rate * gflop / ceiling:.0%} of matmul" if gflop else ""
+        spread = f"{min(rates):,.1f} to {max(rates):,.1f}"
+        print(f"  {name:34}{rate:9,.1f} images/s ({spread})  {rate / best:5.2f}×  {peak:.2f} GB{work}", flush=True)
+
+
+def memory_over_epochs(data_dir: Path, epochs: int = 3) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = f"-m uvit.pretrain --dataset cifar10 --recipe toy --epochs {epochs}".split()
+        run = subprocess.Popen(
+            [sys.executable, *flags, "--data-dir", data_dir, "--results-dir", folder], stdout=subprocess.DEVNULL
+        )
+        process, samples = psutil.Process(run.pid), []
+        while run.poll() is None:
+            samples.append(process.memory_info().rss / 1e9)
+            time.sleep(0.2)
+    if run.returncode:
+        sys.exit("The toy run failed")
+    peaks = ", ".join(f"{part.max():.2f}" for part in np.array_split(samples, epochs))
+    print(f"\nPeak GB of a CIFAR-10 toy run of {epochs} epochs, in each of as many equal spans of time: {peaks}")
+
+
+Part = Literal["train", "augment", "photos", "step", "memory"]
+
+
+def main(
+    data_dir: Path, parts: tuple[Part, ...] = ("train", "augment", "photos", "step", "memory"), repeats: int = 5
+) -> None:
+    """Args:
+    data_dir: Holds cifar10 and imagenet_sample.tar, an archive of ImageNet JPEGs in class folders.
+    """
+    rates = race({"matmul": [(matrix_products, CORES)]}, repeats)["matmul"][0]
+    ceiling = statistics.median(rates)
+    print(
+        f"{Machine(Runtime()).hardware()}, {CORES} cores, torch {torch.__version__}; medians of {repeats}, with range"
+    )
+    print(f"fp32 matrix multiplication: {ceiling:.0f} GFLOP/s ({min(rates):.0f} to {max(rates):.0f})")
+    if "train" in parts:
+        pair, half = ("xvit", "uvit"), max(1, CORES // 2)
+        contenders: dict[str, list[tuple]] = {
+            **{f"baseline, {n} workers": [(plain_training, CORES, data_dir, pair, n)] for n in (0, 1, CORES)},
+            "the plain loop, side by side": [(plain_training, half, data_dir, (arch,), 0) for arch in pair],
+            "ours, uViT alone": [(our_training, CORES, data_dir, "uvit")],
+            "ours, side by side": [(our_training, half, data_dir, arch) for arch in pair],
+        }
+        gflop = 6 * count_macs(toy_job("uvit").model, 10) / 1e9
+        show("Training xViT and uViT (6, 4, 128) on CIFAR-10", contenders, repeats, gflop, ceiling)
+    if "augment" in parts:
+        contenders = {"baseline": [(plain_augmentation, 1, data_dir)], "ours": [(our_augmentation, 1, data_dir)]}
+        show("Toy augmentation, one core", contenders, repeats)
+    if "photos" in parts:
+        with tempfile.TemporaryDirectory() as folder, tarfile.open(data_dir / "imagenet_sample.tar") as archive:
+            archive.extractall(folder, filter="data")
+            files = tuple(sorted(Path(folder).rglob("*.JPEG")))
+            show(
+                "The 224 px pipeline, one core",
+                {"baseline": [(plain_photos, 1, files)], "ours": [(our_photos, 1, files)]},
+                repeats,
+            )
+    if "step" in parts:
+        names = {"baseline: timm's ViT-S": "vit_small_patch16_224", "uViT-S": "uvit_small_patch16_224"}
+        gflop = 6 * count_macs(PretrainOptions(budget="paper", scale="small").job().model, 1000) / 1e9
+        contenders = {label: [(small_step, CORES, name)] for label, name in names.items()}
+        show(f"A training step of {PHOTO_BATCH} images at 224 px", contenders, repeats, gflop, ceiling)
+    if "memory" in parts:
+        memory_over_epochs(data_dir)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
