@@ -9,14 +9,14 @@ from tqdm import tqdm
 
 from uvit import locations
 from uvit.data.official import read_official
-from uvit.errors import UvitError, require
+from uvit.errors import UvitError, require, require_choice
 from uvit.jobs.estimates import flops
 from uvit.jobs.kinds import Job
 from uvit.jobs.parallel import run_in_parallel
 from uvit.jobs.records import Results
 from uvit.jobs.runner import summarise
 from uvit.launch import FLAG_STYLE, Launch, difference, plain_errors
-from uvit.paper.budgets import BUDGETS
+from uvit.paper.budgets import BUDGETS, NOTEBOOK_BUDGET
 from uvit.paper.commands import command, folder_flags
 from uvit.paper.experiments import EXPERIMENTS, Selection, is_published, jobs
 from uvit.paper.options import Scale
@@ -91,6 +91,40 @@ def run(choice: Choice, launch: Launch, processes: int | None = None) -> None:
     require(not errors, "\n".join(errors))
 
 
+def reproduce(
+    names: tyro.conf.Positional[tuple[str, ...]] = (),
+    budget: BudgetName = "laptop",
+    train: bool = False,
+    data_dir: Path | None = None,
+    results_dir: Path | None = None,
+    report_dir: Path | None = None,
+    in_place: bool = False,
+) -> None:
+    """Run notebooks, and export them as one linked HTML report.
+
+    Args:
+        names: Notebooks, such as table5 or claims. Default: all.
+        train: First run the jobs that have no record. The demo budget always does.
+        report_dir: Default: report/.
+        in_place: Also save the outputs in notebooks/. Only with the default budget and folders.
+    """
+    from uvit.report.reproduce import NOTEBOOKS, build_report  # slow to import
+
+    for name in names:
+        require_choice("The notebook", name, NOTEBOOKS)
+    names = tuple(dict.fromkeys(names or NOTEBOOKS))
+    given = {name: str(path) for name, path in (("data_dir", data_dir), ("results_dir", results_dir)) if path}
+    given |= {"budget": budget} if budget != NOTEBOOK_BUDGET else {}
+    require(not (in_place and (given or not locations.CHECKOUT)), "--in-place needs a checkout, and the defaults")
+    wanted = (*names, "rates") if "controls" in names else names
+    experiments = tuple(name for name in EXPERIMENTS if name in wanted or "claims" in names)
+    if experiments and (train or budget == "demo"):
+        run(Choice(experiments, budget), Launch(data_dir=data_dir, results_dir=results_dir))
+    about = f"Budget: {budget}. {BUDGETS[budget].caveat}"
+    build_report(names, given, about, report_dir or locations.home() / "report", in_place)
+    print(f"Records: {locations.shown(locations.results_dir(results_dir))}")
+
+
 def download(
     dataset: tyro.conf.Positional[Literal["cifar10", "cifar100", "svhn", "stl10"]], data_dir: Path | None = None
 ) -> None:
@@ -103,7 +137,7 @@ def download(
 
 def main() -> None:
     with plain_errors():
-        subcommands = {function.__name__: function for function in (plan, run, download)}
+        subcommands = {function.__name__: function for function in (plan, run, reproduce, download)}
         tyro.extras.subcommand_cli_from_dict(subcommands, config=FLAG_STYLE)
 
 

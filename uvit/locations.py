@@ -25,8 +25,9 @@ def results_dir(given: str | Path | None = None) -> Path:
     return _folder(given, "UVIT_RESULTS_DIR", "results")
 
 
-def figures_dir() -> Path:
-    return _folder(None, "UVIT_FIGURES_DIR", "paper_figures")
+def figures_dir(defaults: bool) -> Path:
+    """Only a notebook run with its defaults may replace the committed tables and figures."""
+    return _folder(None, "UVIT_FIGURES_DIR", "paper_figures" if defaults else "paper_figures/local")
 
 
 def shown(path: Path) -> str:

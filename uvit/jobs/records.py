@@ -71,6 +71,9 @@ class Results:
     def seeds(self) -> set[int]:
         return {int(found[1]) for path in self.paths("*") if (found := re.search(r"-s(\d+)-\w{10}\.", path.name))}
 
+    def datasets(self) -> list[str]:
+        return sorted({name for path in self.paths("*") if (name := read_record(path).job.get("dataset"))})
+
     def free_name(self, job: Job, fingerprint: str) -> str:
         stem = f"{job.id}.{fingerprint[:8]}"
         taken = {path.stem for path in self.paths(f"{stem}*")}

@@ -36,12 +36,14 @@ def open_for(job: Job, data_dir: Path) -> tuple[Data | None, dict[str, Any]]:
     """A job's labelled images if it has any, and what its record says of its data."""
     if job.dataset is None:
         return None, {"fingerprint": "", "official": True}
-    facts = {"name": job.dataset, "folder": data_dir.resolve().name}
+    facts: dict[str, Any] = {"name": job.dataset, "folder": data_dir.resolve().name}
     if job.kind == "masks":
         (pairs, official), digest = open_masks(job.dataset, data_dir), hashlib.sha256()
+        facts |= {"official": official, "layout": "files", "eval_images": 0}
         for image, mask in pairs:
             digest.update(repr(tuple(image.shape)).encode() + mask.numpy().tobytes())
-        return None, {**facts, "fingerprint": digest.hexdigest(), "official": official, "layout": "files"}
+            facts["eval_images"] += 1
+        return None, {**facts, "fingerprint": digest.hexdigest()}
     data = open_data(job.dataset, data_dir)
     facts |= {"fingerprint": data.fingerprint, "layout": data.layout}
     if isinstance(job, Train) and job.holdout:
@@ -76,10 +78,8 @@ class Runner:
             return known[0]
         if isinstance(job.subject, Train):
             inherited = self.run(job.subject).data
-            facts["fingerprint"] = hashlib.sha256(
-                (facts["fingerprint"] + inherited["fingerprint"]).encode()
-            ).hexdigest()
-            facts["pretraining"] = inherited
+            both = hashlib.sha256((facts["fingerprint"] + inherited["fingerprint"]).encode()).hexdigest()
+            facts |= {"own_fingerprint": facts["fingerprint"], "fingerprint": both, "pretraining": inherited}
         facts["fingerprint"] = facts["fingerprint"] or "0" * 64
 
         def recorded() -> list[Record]:

@@ -7,6 +7,7 @@ from uvit.models.registry import UVIT_SHAPES, VIT_SHAPES
 from uvit.training.recipes import RECIPES, Recipe, for_dataset
 
 Shape = tuple[int, int, int]  # layers, heads, width
+NOTEBOOK_BUDGET = "laptop"
 SCALES = ("small", "base", "large")
 TOY_SHAPES = ((6, 4, 128), (6, 4, 160), (12, 4, 128))
 TOY_DATASETS = ("cifar10", "cifar100", "svhn", "stl10")

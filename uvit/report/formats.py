@@ -1,0 +1,96 @@
+"""One table of text, as booktabs LaTeX, CSV and HTML."""
+
+import html
+import re
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+LATEX = {
+    **{mark: f"\\{mark}" for mark in "&%$#_{}"},
+    **{mark: f"{{{mark}}}" for mark in "[]*-"},  # after a row's end, or doubled, these would be syntax
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "`": r"\textasciigrave{}",
+    "\n": " ",
+}
+NUMBER = re.compile(r"[+-]?[\d,.]+")
+PROSE_LENGTH = 40
+
+
+def latex_text(text: str) -> str:
+    if NUMBER.fullmatch(text):
+        return text.replace("-", "$-$")
+    return re.sub(r"(?<=\w)\{-\}(?=\w)", "-", text.translate(str.maketrans(LATEX)))
+
+
+def csv_text(text: str) -> str:
+    """Numbers lose their thousands separators; what a spreadsheet would run as a formula gains an apostrophe."""
+    if NUMBER.fullmatch(text):
+        return text.replace(",", "")
+    return f"'{text}" if text.startswith(tuple("=+-@\t\r")) else text
+
+
+@dataclass(repr=False)
+class Table:
+    caption: str
+    cells: pd.DataFrame  # of text; a line break in a heading is kept in print
+    notes: list[str] = field(default_factory=list)
+
+    def _for_reading(self) -> pd.DataFrame:
+        """The first column names each block of rows once."""
+        cells, first = self.cells.copy(), self.cells.iloc[:, 0]
+        cells.iloc[:, 0] = first.where(first != first.shift(), "")
+        return cells
+
+    def _alignments(self) -> list[str]:
+        numeric = [any(map(NUMBER.fullmatch, column)) for _, column in self.cells.items()]
+        prose = [column.str.len().max() > PROSE_LENGTH for _, column in self.cells.items()]
+        paragraph = rf"p{{{(0.98 - 0.13 * prose.count(False)) / max(1, sum(prose)) - 0.02:.2f}\linewidth}}"
+        wrap = sum(prose) > 0 and prose.count(False) < 5
+        return [
+            paragraph if wrap and long else "r" if right else "l" for right, long in zip(numeric, prose, strict=True)
+        ]
+
+    def latex(self) -> str:
+        cells = self._for_reading()
+        cells.columns = [r"\shortstack{" + r"\\".join(map(latex_text, name.split("\n"))) + "}" for name in cells]
+        styled = cells.style.hide().format(latex_text)
+        lines = [
+            r"% Needs \usepackage{booktabs}",
+            r"\begin{table}\centering\scriptsize\setlength{\tabcolsep}{3pt}",
+            rf"\caption{{{latex_text(self.caption)}}}",
+            styled.to_latex(hrules=True, column_format="".join(self._alignments())).strip(),
+            *(rf"\par\smallskip\raggedright {latex_text(note)}" for note in self.notes),
+            r"\end{table}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def csv(self) -> str:
+        cells = self.cells.map(csv_text).rename(columns=lambda name: name.replace("\n", " "))
+        return cells.to_csv(index=False, lineterminator="\n")
+
+    def _repr_html_(self) -> str:
+        sides = ["right" if each == "r" else "left" for each in self._alignments()]
+
+        def row(tag: str, texts: list[str]) -> str:
+            escaped = (html.escape(text).replace("\n", "<br>") for text in texts)
+            cells = (f'<{tag} style="text-align: {s}">{text}</{tag}>' for s, text in zip(sides, escaped, strict=True))
+            return f"<tr>{''.join(cells)}</tr>\n"
+
+        body = "".join(row("td", texts) for texts in self._for_reading().to_numpy().tolist())
+        notes = "".join(f"<small>{html.escape(note)}</small><br>\n" for note in self.notes)
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(self.caption)}</b></p>\n'
+            f'<table style="margin-left: 0; table-layout: auto"><thead>{row("th", list(self.cells))}</thead>\n'
+            f"<tbody>{body}</tbody></table>\n<p>{notes}</p></div>"
+        )
+
+    def __repr__(self) -> str:
+        cells = self._for_reading().rename(columns=lambda name: name.replace("\n", " "))
+        return "\n".join([self.caption, cells.to_string(index=False), *self.notes])

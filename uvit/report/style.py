@@ -1,0 +1,65 @@
+"""The look that all figures share, and their files."""
+
+import io
+import textwrap
+from typing import Any
+
+import matplotlib as mpl
+import pandas as pd
+from matplotlib.figure import Figure
+
+from uvit.paper.budgets import BUDGETS
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = {"ViT": "#0072B2", "uViT": "#D55E00", "xViT": "#009E73"}
+OTHERS = ("#000000", "#CC79A7", "#E69F00", "#56B4E9")
+MARKERS = {"ViT": "s", "uViT": "o", "xViT": "^"}
+TEXT_WIDTH = 7.0  # inches
+
+
+def use_style() -> None:
+    mpl.rcParams.update(
+        {
+            "font.size": 8,
+            "axes.titlesize": 9,
+            "axes.spines.top": False,
+            "axes.spines.right": False,
+            "axes.prop_cycle": mpl.cycler(color=OTHERS),
+            "legend.frameon": False,
+            "lines.linewidth": 1.3,
+            "lines.markersize": 4,
+            "pdf.fonttype": 42,
+        }
+    )
+
+
+def plain(text: str) -> str:
+    return text.replace("$", r"\$")
+
+
+def panels(rows: int, columns: int, height: float, footer: str | pd.DataFrame, **options: Any) -> tuple[Figure, Any]:
+    """A figure and its 2-D array of axes. Given runs, the footer names their budget and data."""
+    if not isinstance(footer, str):
+        budget, sets = BUDGETS[footer.attrs["budget"]], dict(zip(footer.data, footer.about, strict=True))
+        data = " ".join(f"{label}: {about or 'not run'}." for label, about in sets.items())
+        footer = f"Budget: {budget.name}. {budget.caveat} {data}"
+    figure = Figure((TEXT_WIDTH, height), layout="constrained")
+    figure.supxlabel(plain(textwrap.fill(footer, 140)), x=0.01, ha="left", fontsize=6.5, color="0.3")
+    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def finish(axes: Any, legend: bool = True, **labels: Any) -> None:
+    """Label a panel, and say "not run" in one that has nothing to show."""
+    axes.set(**labels)
+    if not axes.has_data():
+        axes.set(xscale="linear", yscale="linear", xticks=[], yticks=[])
+        axes.text(0.5, 0.5, "not run", ha="center", va="center", color="0.4", transform=axes.transAxes)
+    elif legend and axes.get_legend_handles_labels()[0]:
+        axes.legend(fontsize=7)
+
+
+def render(figure: Figure, kind: str) -> bytes:
+    """Without a date, so that the same records give the same bytes."""
+    file = io.BytesIO()
+    figure.savefig(file, format=kind, dpi=170, metadata={"CreationDate": None} if kind == "pdf" else {})
+    return file.getvalue()
