@@ -106,22 +106,29 @@ def reproduce(
         names: Notebooks, such as table5 or claims. Default: all.
         train: First run the jobs that have no record. The demo budget always does.
         report_dir: Default: report/.
-        in_place: Also save the outputs in notebooks/. Only with the default budget and folders.
+        in_place: Also save the outputs in notebooks/, and the README's table. Only with the default budget and folders.
     """
-    from uvit.report.reproduce import NOTEBOOKS, build_report  # slow to import
+    # Slow to import, and the other commands do without.
+    from uvit.report.headline import update_readme
+    from uvit.report.reproduce import NOTEBOOKS, build_report
 
     for name in names:
         require_choice("The notebook", name, NOTEBOOKS)
     names = tuple(dict.fromkeys(names or NOTEBOOKS))
     given = {name: str(path) for name, path in (("data_dir", data_dir), ("results_dir", results_dir)) if path}
     given |= {"budget": budget} if budget != NOTEBOOK_BUDGET else {}
-    require(not (in_place and (given or not locations.CHECKOUT)), "--in-place needs a checkout, and the defaults")
+    defaults = not given and locations.results_dir().resolve() == locations.home() / "results"
+    require(
+        not in_place or (defaults and locations.CHECKOUT), "--in-place needs a checkout, its results/ and its budget"
+    )
     wanted = (*names, "rates") if "controls" in names else names
     experiments = tuple(name for name in EXPERIMENTS if name in wanted or "claims" in names)
     if experiments and (train or budget == "demo"):
         run(Choice(experiments, budget), Launch(data_dir=data_dir, results_dir=results_dir))
     about = f"Budget: {budget}. {BUDGETS[budget].caveat}"
-    build_report(names, given, about, report_dir or locations.home() / "report", in_place)
+    build_report(names, given, about, report_dir or locations.home() / "report", defaults, in_place)
+    if in_place:
+        update_readme(locations.home() / "README.md", Results(locations.results_dir()))
     print(f"Records: {locations.shown(locations.results_dir(results_dir))}")
 
 

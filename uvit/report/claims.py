@@ -131,6 +131,7 @@ def judge(claim: Claim, runs: pd.DataFrame) -> tuple[str, str]:
     planned = claim.compare(runs.assign(**dict.fromkeys(METRICS, 0.0)))
     whole = [found if len(found) == len(wanted) else [] for found, wanted in zip(comparisons, planned, strict=True)]
     word, evidence = verdict(whole, claim.ties_support)
+    evidence = f"mean {evidence}" if evidence[0] in "+-" else evidence
     return evidence + f"; {_span(comparisons)}" * (len(comparisons) > 1 or word == "not run"), word
 
 

@@ -20,7 +20,7 @@ LATEX = {
     "\n": " ",
 }
 NUMBER = re.compile(r"[+-]?[\d,.]+")
-PROSE_LENGTH = 40
+PROSE_LENGTH, LINE_LENGTH = 32, 125  # in characters
 
 
 def latex_text(text: str) -> str:
@@ -50,11 +50,14 @@ class Table:
 
     def _alignments(self) -> list[str]:
         numeric = [any(map(NUMBER.fullmatch, column)) for _, column in self.cells.items()]
-        prose = [column.str.len().max() > PROSE_LENGTH for _, column in self.cells.items()]
-        paragraph = rf"p{{{(0.98 - 0.13 * prose.count(False)) / max(1, sum(prose)) - 0.02:.2f}\linewidth}}"
-        wrap = sum(prose) > 0 and prose.count(False) < 5
+        lengths = [max(map(len, [*column, *str(name).split("\n")])) + 2 for name, column in self.cells.items()]
+        # In a table too wide for the page, the long columns wrap and share what the others leave.
+        wrapped = [sum(lengths) > LINE_LENGTH and length > PROSE_LENGTH for length in lengths]
+        long = sum(length for length, wraps in zip(lengths, wrapped, strict=True) if wraps)
+        room = max(0.3, 0.95 - (sum(lengths) - long) / LINE_LENGTH)
         return [
-            paragraph if wrap and long else "r" if right else "l" for right, long in zip(numeric, prose, strict=True)
+            rf"p{{{room * length / long:.2f}\linewidth}}" if wraps else "r" if right else "l"
+            for right, wraps, length in zip(numeric, wrapped, lengths, strict=True)
         ]
 
     def latex(self) -> str:

@@ -20,10 +20,10 @@ CURVES = {
     "b": [("ViT", "W_O", "-"), ("ViT", "W_out", "--"), ("uViT", "W_O", "-")],
 }
 LAYER_AXES = {
-    "diagonal_mass": "Attention mass on the diagonal",
-    "nonlinearity": "Non-linear share of variance",
-    "token_rank": "Normalised rank across tokens",
-    "token_cosine": "Mean cosine between tokens",
+    "diagonal_mass": "Diagonal mass",
+    "nonlinearity": "Non-linear share",
+    "token_rank": "Token rank (normalised)",
+    "token_cosine": "Token cosine",
 }
 
 
@@ -36,7 +36,7 @@ def attention_grid(pair: pd.DataFrame, images: Mapping[str, Tensor], maps: Mappi
     """Each image beside each model's map. More than three images stand two to a row."""
     across = 2 if len(images) > 3 else 1
     rows, side = -(-len(images) // across), TEXT_WIDTH / (3 * across) if across > 1 else 1.6
-    figure, grid = panels(rows, 3 * across, rows * (side + 0.05) + 0.75, pair, subplot_kw={"xticks": [], "yticks": []})
+    figure, grid = panels(rows, 3 * across, rows * side + 0.6, pair, subplot_kw={"xticks": [], "yticks": []})
     strips = grid.reshape(-1, 3)
     for index, ((name, image), strip) in enumerate(zip(images.items(), strips, strict=False)):
         strip[0].imshow(image.permute(1, 2, 0))

@@ -73,11 +73,13 @@ def _export(notebook: Any, name: str, pages: list[str], folder: Path) -> None:
     write_atomically(folder / f"{name}.html", page.encode())
 
 
-def build_report(names: tuple[str, ...], given: dict[str, Any], about: str, folder: Path, in_place: bool) -> None:
+def build_report(
+    names: tuple[str, ...], given: dict[str, Any], about: str, folder: Path, defaults: bool, in_place: bool
+) -> None:
     """Each notebook gets those of the `given` parameters that it has. The report is written even if some fail."""
     at_once = min(available_cores(), MOST_AT_ONCE)
     environment = {**os.environ, "OMP_NUM_THREADS": str(available_cores() // at_once)}
-    if given or os.environ.get("UVIT_RESULTS_DIR"):
+    if not defaults:
         environment["UVIT_FIGURES_DIR"] = str(locations.figures_dir(defaults=False))
     write_atomically(folder / "index.html", PAGE.format("The report is being built.", "").encode())
     with ThreadPoolExecutor(at_once) as pool:
@@ -93,7 +95,7 @@ def build_report(names: tuple[str, ...], given: dict[str, Any], about: str, fold
         failure = f" <b>failed:</b> {html.escape(error)}" if error else ""
         items.append(f'<li><a href="{name}.html">{html.escape(heading)}</a>{failure}</li>')
     write_atomically(folder / "index.html", PAGE.format(html.escape(about), "\n".join(items)).encode())
-    figures = Path(environment.get("UVIT_FIGURES_DIR") or locations.figures_dir(defaults=True))
+    figures = locations.figures_dir(defaults)
     print(f"Report: {locations.shown(folder / 'index.html')}\nTables and figures: {locations.shown(figures)}")
     failures = [f"{name} failed. {error}" for name, (_, error) in outcomes.items() if error]
     require(not failures, "\n".join(failures))

@@ -13,7 +13,7 @@ from uvit.report.runs import SETTING, paired, reported
 
 # Each metric's heading and decimals.
 HEADINGS = {
-    "top1": ("Top-1 (%)", 2),
+    "top1": ("Top-1", 2),
     "rank_pre_head": ("Pre-head\nrank", 3),
     "rank_post_head": ("Post-head\nrank", 2),
     "pixel_acc": ("Pixel\naccuracy", 3),
@@ -80,7 +80,7 @@ def table_of(caption: str, cells: pd.DataFrame, runs: pd.DataFrame) -> Table:
     budget, cells = BUDGETS[runs.attrs["budget"]], cells.drop(columns="group", errors="ignore")
     cells = cells.loc[:, (cells != "").any()]
     notes = [f"{label}: {about}." for label, about in dict(zip(runs.data, runs.about, strict=True)).items() if about]
-    notes += ["Shape is layers x heads x width."]
+    notes += ["Shape is layers x heads x width." + " Top-1 is in percent." * any("Top-1" in name for name in cells)]
     if any(name.startswith("Lead") for name in cells):
         notes[-1] += " A lead is the mean difference between runs of one seed. One seed gets no SD and no t interval."
     if "Rate" in cells and cells["Rate"].str.contains("edge").any():

@@ -27,7 +27,7 @@ def learning_curves(runs: pd.DataFrame) -> Figure:
         spectrum.axhline(0.95, color="0.6", linewidth=0.6)
     finish(loss, xlabel="Epoch", ylabel="Training loss")
     finish(accuracy, False, xlabel="Epoch", ylabel="Test top-1 (%)")
-    finish(spectrum, False, xlabel="Leading singular values, pre-head", ylabel="Share of the squared sum")
+    finish(spectrum, False, xlabel="Pre-head singular values", ylabel="Share of the squared sum")
     return figure
 
 

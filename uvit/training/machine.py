@@ -102,7 +102,7 @@ class Machine:
         return (self.accelerator.reduce(tensor.to(self.device), "sum") if self.ranks > 1 else tensor).cpu()
 
     def from_main(self, number: int) -> int:
-        return int(self.sum(torch.tensor([number if self.is_main else 0])))
+        return int(self.sum(torch.tensor([int(number) if self.is_main else 0])))
 
     def say(self, message: str) -> None:
         if self.is_main:

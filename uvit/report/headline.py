@@ -1,0 +1,53 @@
+"""The README's headline table."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from uvit.jobs.records import Results
+from uvit.paper.budgets import BUDGETS
+from uvit.paper.experiments import Selection
+from uvit.paper.verdicts import interval
+from uvit.report.runs import collect, paired, reported, title
+from uvit.storage import write_atomically
+
+BLOCK = re.compile(r"(?<=<!-- headline -->\n).*?(?=<!-- /headline -->)", re.DOTALL)
+ROWS = (
+    ("uViT, ViT: smallest pair", "table5", "small", "ViT"),
+    ("uViT, ViT: middle pair", "table5", "base", "ViT"),
+    ("uViT, ViT: largest pair", "table5", "large", "ViT"),
+    ("uViT, xViT (no GELU): 6x4x128", "table2", "6x4x128", "xViT"),
+)
+
+
+def _cell(runs: pd.DataFrame, group: str, baseline: str) -> str:
+    """For the first copy of the data on which the pair has been run."""
+    for (data, _, _), leads in paired(runs[runs.group == group], "top1", "uViT", baseline).items():
+        if leads:
+            rows = runs[(runs.data == data) & (runs.group == group)]
+            means = rows.pivot(index="seed", columns="model", values="top1").dropna().mean()
+            text = f"{data}: {means['uViT']:.2f}, {means[baseline]:.2f}; **{np.mean(leads):+.2f}**"
+            if bounds := interval(leads):
+                return f"{text} [{bounds[0]:+.2f}, {bounds[1]:+.2f}], {len(leads)} seeds"
+            return text + ", one seed" * ("record" in runs)
+    return "not run"
+
+
+def headline(results: Results) -> str:
+    lines = [
+        "| Top-1 (%); lead | Reported | Measured, paper's protocol | Measured, `laptop` budget |",
+        "| --- " * 4 + "|",
+    ]
+    for label, table, group, baseline in ROWS:
+        first = {name: getattr(BUDGETS[name], table)[:1] for name in ("paper", "laptop")}
+        theirs = reported(table)
+        theirs = theirs[theirs.dataset.isin(first["paper"])].assign(data=title(first["paper"][0]))
+        ours = [collect(table, Selection(BUDGETS[name], results, datasets=sets)) for name, sets in first.items()]
+        lines.append(f"| {label} | {' | '.join(_cell(runs, group, baseline) for runs in (theirs, *ours))} |")
+    return "\n".join(lines) + "\n"
+
+
+def update_readme(path: Path, results: Results) -> None:
+    write_atomically(path, BLOCK.sub(lambda _: headline(results), path.read_text("utf-8")).encode())
