@@ -1,6 +1,7 @@
 """Images in folders, read in place: class folders, ImageNet, iNaturalist and Places365."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -42,18 +43,21 @@ def _from_class_folders(root: Path, classes: dict[str, int]) -> Iterator[tuple[s
 
 
 def _from_label_file(root: Path, path: Path, classes: dict[str, int]) -> Iterator[tuple[str, str, int]]:
-    """A flat folder. A row names a file, with or without its extension, and a class by name or by index."""
+    """A flat folder. A row names a file, with or without its extension, and beside it a class's name or index."""
     files = sorted(filter(is_image, os.listdir(root)))
     known = {_plain(key): file for file in files for key in (file, Path(file).stem)}
     labels: dict[str, str] = {}
-    for number, (name, *rest) in read_rows(path):
-        file = known.get(_plain(PurePosixPath(name.replace("\\", "/")).name))
-        if file is None and not labels and not is_image(name):
+    for number, fields in read_rows(path):
+        named = [known.get(_plain(PurePosixPath(field.replace("\\", "/")).name)) for field in fields]
+        # A bare number may be a row index or a class as well as a file's stem.
+        columns = sorted((i for i, file in enumerate(named) if file), key=lambda i: not is_image(fields[i]))
+        if not (columns or labels or any(map(is_image, fields))):
             continue  # a header
-        require(file and rest, f"Line {number} of {path} does not name an image of {root} and its class: {name}")
-        label = _plain(rest[0])
-        label = label if label in classes else label.split()[0]  # Kaggle follows the class with boxes
-        require(labels.setdefault(str(file), label) == label, f"Line {number} of {path} gives {name} a second class")
+        problem = f"Line {number} of {path} does not name an image of {root} and its class: {' '.join(fields)}"
+        require(columns and len(fields) > 1, problem)
+        file, label = str(named[columns[0]]), _plain(fields[columns[0] + (1 if columns[0] + 1 < len(fields) else -1)])
+        label = label if label in classes else re.sub(r"( \d+){4}( .*)?$", "", label)  # Kaggle adds boxes
+        require(labels.setdefault(file, label) == label, f"Line {number} of {path} gives {file} a second class")
     unlabelled = [file for file in files if file not in labels]
     require(not unlabelled, f"{path} has no label for {len(unlabelled)} images of {root}: {', '.join(unlabelled[:3])}")
     by_name = any(name.isdigit() for name in classes) or not all(label.isdigit() for label in labels.values())

@@ -10,12 +10,12 @@ from uvit.data.images import EXTENSIONS
 from uvit.errors import UvitError
 
 # A name that ends in an image extension may hold spaces and commas of its own.
-NAMED_ROW = re.compile(rf"([^\t;\"]+?(?:{'|'.join(map(re.escape, EXTENSIONS))}))[\s,;|]+(.*)", re.IGNORECASE)
+NAMED_ROW = re.compile(rf"([^\t;|\"]+?(?:{'|'.join(map(re.escape, EXTENSIONS))})) +([^\t,;|]+)", re.IGNORECASE)
 
 
 def _fields(line: str) -> list[str]:
-    if '"' not in line and (named := NAMED_ROW.fullmatch(line)):
-        return [named[1], named[2].strip(" \t,;|")]
+    if named := NAMED_ROW.fullmatch(line):
+        return [named[1], named[2]]
     unquoted = re.sub(r'"[^"]*"', "", line)
     separator = next((mark for mark in "\t;|," if mark in unquoted), " ")
     fields = [field.strip() for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]

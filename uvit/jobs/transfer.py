@@ -57,6 +57,9 @@ def _prober(job: Transfer, model: Any, data: Data, machine: Machine) -> Attempt:
 
     def attempt(rate: float, part: Data, stage: str) -> Outcome:
         (features, labels), recipe = rows(part.train), replace(job.recipe, lr=rate)
+        # Still a linear map, but one that converges in a short schedule whatever the features' scale.
+        mean, std = features.mean(0), features.std(0).nan_to_num() + 1e-6
+        features = (features - mean) / std
         head = torch.nn.Linear(model.embed_dim, len(data.classes), device=machine.device)
         for parameter in head.parameters():
             torch.nn.init.zeros_(parameter)
@@ -72,10 +75,8 @@ def _prober(job: Transfer, model: Any, data: Data, machine: Machine) -> Attempt:
                 F.cross_entropy(head(features[batch]), labels[batch]).backward()
                 optimizer.step()
         features, labels = rows(part.test)
-        metrics = {
-            "top1": 100 * int((head(features).argmax(1) == labels).sum()) / len(labels),
-            "evaluated": len(labels),
-        }
+        correct = int((head((features - mean) / std).argmax(1) == labels).sum())
+        metrics = {"top1": 100 * correct / len(labels), "evaluated": len(labels)}
         corrupt = [data.train.name(index) for index in sorted(feed.corrupt)]
         return Outcome(metrics=metrics, details={"corrupt_images": corrupt}, run={"precision": "fp32"})
 

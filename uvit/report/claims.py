@@ -9,6 +9,7 @@ import pandas as pd
 
 from uvit.data.catalogue import CATALOGUE
 from uvit.paper.budgets import BUDGETS
+from uvit.paper.experiments import EXPERIMENTS
 from uvit.paper.verdicts import NEARLY, rank_difference, verdict
 from uvit.report.formats import Table
 from uvit.report.runs import METRICS, paired, reported
@@ -138,7 +139,8 @@ def judge(claim: Claim, runs: pd.DataFrame) -> tuple[str, str]:
 def claims_table(runs_of: Callable[[str, str], pd.DataFrame], budget: str) -> Table:
     """`runs_of(experiment, budget)` gives the runs."""
     budgets, needed = dict.fromkeys(("paper", budget)), {name for claim in CLAIMS for name in claim.experiments}
-    runs = {(name, each): runs_of(name, each) for name in sorted(needed) for each in budgets}
+    # The rates come first, since they decide which jobs the primary control has.
+    runs = {(name, each): runs_of(name, each) for name in EXPERIMENTS if name in {"rates", *needed} for each in budgets}
     rows = []
     for claim in CLAIMS:
         row = {"Claim": claim.text, "Reported": _in_the_paper(claim)}

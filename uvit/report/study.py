@@ -84,9 +84,6 @@ class Study:
                     self.runner.run(job)
         return collect(experiment, chosen)
 
-    def paper_runs(self, experiment: str) -> pd.DataFrame:
-        return self.runs(experiment, "paper")
-
     def pair(self, experiment: str, budget: str | None = None) -> pd.DataFrame:
         """The two runs that a figure shows."""
         counts = map(len, (self.chosen.scales, self.chosen.datasets, self.chosen.seeds))

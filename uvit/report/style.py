@@ -7,6 +7,7 @@ from typing import Any
 import matplotlib as mpl
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from uvit.paper.budgets import BUDGETS
 
@@ -24,7 +25,7 @@ def use_style() -> None:
             "axes.titlesize": 9,
             "axes.spines.top": False,
             "axes.spines.right": False,
-            "axes.prop_cycle": mpl.cycler(color=OTHERS),
+            "axes.prop_cycle": cycler(color=OTHERS),
             "legend.frameon": False,
             "lines.linewidth": 1.3,
             "lines.markersize": 4,
