@@ -23,6 +23,7 @@ from uvit.training.machine import Machine, Runtime
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests/samples"
 TINY = {"depth": 2, "heads": 2, "dim": 16, "epochs": 2}
+PHOTOS = {"dataset": "mine", "recipe": "large", "img_size": 16, "patch_size": 8, "batch_size": 7, "warmup_steps": 1}
 
 
 def picture(seed, size=(20, 24), channel=None):

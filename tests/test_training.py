@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import SAMPLES, class_folders, put, runner, tiny_job, weights
+from harness import PHOTOS, SAMPLES, class_folders, put, runner, tiny_job, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import uvit
@@ -20,8 +20,6 @@ from uvit.paper.options import PretrainOptions
 from uvit.training.checkpoints import Checkpoints, read_checkpoint
 from uvit.training.recipes import RECIPES
 from uvit.training.step import Stepper
-
-PHOTOS = {"dataset": "mine", "recipe": "large", "img_size": 16, "patch_size": 8, "batch_size": 7, "warmup_steps": 1}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,266 @@
+import hashlib
+import io
+import pickle
+import tarfile
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import h5py
+import numpy as np
+import pytest
+import scipy.io
+import torch
+from harness import class_folders, encoded, parquet, picture, put
+from PIL import Image
+from torchvision import datasets
+
+from uvit import cli
+from uvit.data import splits
+from uvit.data.catalogue import open_data
+from uvit.data.images import decode
+from uvit.data.masks import open_masks
+from uvit.data.photos import read_photos
+from uvit.errors import BadImage, MissingData, UvitError
+
+PNG = encoded(picture(0))
+GREY = Image.new("RGB", (6, 4), (128, 128, 128))
+
+
+def listing(split):
+    return {split.name(index).rpartition("/")[2]: int(split.labels[index]) for index in range(len(split))}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        encoded(GREY.convert("L"), "JPEG"),
+        encoded(GREY.convert("CMYK"), "JPEG"),
+        encoded(GREY, "JPEG", progressive=True),
+        encoded(GREY.quantize()),
+        encoded(GREY.convert("RGBA")),
+        encoded(GREY.convert("LA")),
+        encoded(Image.fromarray(np.full((4, 6), 128 * 256, np.uint16))),
+        encoded(GREY, "WEBP", lossless=True),
+    ],
+    ids=["grey", "cmyk", "progressive", "palette", "alpha", "grey-alpha", "16-bit", "webp"],
+)
+def test_ordinary_images_decode_whatever_their_name(tmp_path, content):
+    image = decode(put(tmp_path / "é x.JPEG", content), "x")
+    assert image.shape == (3, 4, 6) and (image.int() - 128).abs().max() <= 2
+
+
+def test_a_huge_image_is_refused_from_its_header():
+    with pytest.raises(BadImage, match="limit of 100,000,000 pixels"):
+        decode(b"P5 10001 10000 255\n", "huge")
+
+
+def test_phone_photos_come_upright(tmp_path):
+    image, exif = Image.new("RGB", (40, 40)), Image.Exif()
+    image.paste("white", (0, 0, 20, 40))
+    exif[0x0112] = 6  # the stored left edge is the top
+    put(tmp_path / "IMG 1.JPG", encoded(image, "JPEG", exif=exif))
+    put(tmp_path / "._IMG 1.JPG", "junk")
+    (photo,) = read_photos(tmp_path, 40).values()
+    assert photo[:, :15].min() > 240 and photo[:, 25:].max() < 15
+    put(tmp_path / "IMG 2.HEIC", "")
+    with pytest.raises(UvitError, match="Export them as JPEG"):
+        read_photos(tmp_path, 40)
+
+
+@pytest.mark.parametrize("name", ["val", "valid", "Validation", "test"])
+def test_class_folders_share_one_map_and_skip_hidden_files(tmp_path, name):
+    for path in ("train/a/1.png", "train/b é/2 x.PNG", "train/c/deep/3.jpg", f"{name}/c/4.png"):
+        put(tmp_path / "mine" / path, PNG)
+    for path in ("train/a/._1.png", "train/.ipynb_checkpoints/5.png", "train/a/.cache/6.png", "train/a/Thumbs.db"):
+        put(tmp_path / "mine" / path, "junk")
+    data = open_data("mine", tmp_path)
+    assert data.classes == ["a", "b é", "c"]
+    assert (listing(data.train), listing(data.test)) == ({"1.png": 0, "2 x.PNG": 1, "3.jpg": 2}, {"4.png": 2})
+
+
+def flat_imagenet(top, nesting=""):
+    for path in ("train/n01440764/1.JPEG", "train/n01443537/2.JPEG", "val/v 1.JPEG", "val/v_2.JPEG"):
+        put(top / nesting / path, PNG)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "v 1.JPEG 1\nv_2.JPEG 0\n",
+        "\ufeffv 1.JPEG n01443537\r\n\r\nv_2.JPEG n01440764",
+        "file;label\nv_2.JPEG;0\nv 1.JPEG;1\n;\n",
+        ",image,label,note\n0,v 1.JPEG,1,checked\n1,v_2.JPEG,0,\n",
+        "label,image\nn01443537,v 1.JPEG\nn01440764,v_2.JPEG\n",
+        'image,label\n"v 1.JPEG","n01443537"\nv_2.JPEG, n01440764\n',
+        "val/v 1.JPEG\t1\nval\\v_2.JPEG\t0\n".encode("utf-16"),
+    ],
+)
+def test_label_files_as_people_save_them(tmp_path, text):
+    flat_imagenet(tmp_path / "imagenet")
+    put(tmp_path / "imagenet/val.txt", text)
+    assert listing(open_data("imagenet1k", tmp_path).test) == {"v 1.JPEG": 1, "v_2.JPEG": 0}
+
+
+def test_kaggle_imagenet_in_the_data_folder_itself(tmp_path):
+    flat_imagenet(tmp_path, "ILSVRC/Data/CLS-LOC")
+    rows = "ImageId,PredictionString\nv_2,n01440764 85 1 499 272 \nv 1,n01443537 1 2 3 4 n01443537 5 6 7 8\n"
+    put(tmp_path / "LOC_val_solution.csv", rows)
+    data = open_data("imagenet1k", tmp_path)
+    assert listing(data.test) == {"v 1.JPEG": 1, "v_2.JPEG": 0} and not data.official
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("v_2.JPEG 0\n", "no label for 1 images"),
+        ("v 1.JPEG 2\nv_2.JPEG 1\n", "not a class index from 0 to 1"),
+        ("v 1.JPEG 1\nv_2.JPEG 0\nv_2.JPEG 1\n", "Line 3 .* a second class"),
+        ("v 1.JPEG 1\ngone.JPEG 0\n", "Line 2 .* does not name an image"),
+    ],
+)
+def test_a_wrong_label_file_names_the_cause(tmp_path, text, message):
+    flat_imagenet(tmp_path / "imagenet1k")
+    put(tmp_path / "imagenet1k/val.txt", text)
+    with pytest.raises(UvitError, match=message):
+        open_data("imagenet1k", tmp_path)
+
+
+@pytest.mark.parametrize("train", ["data_256", "data_large_standard", "easyformat"])
+def test_places365(tmp_path, train):
+    top, names = tmp_path / "places365", ["/a/airfield", "/a/apartment_building/outdoor", "/z/zen_garden/outdoor"]
+    classes = ["airfield", "apartment_building-outdoor", "zen_garden-outdoor"]
+    if train == "easyformat":
+        for path in [*(f"train/{name}/{i}.jpg" for i, name in enumerate(classes)), f"val/{classes[2]}/v.jpg"]:
+            put(top / "places365_standard" / path, PNG)
+    else:
+        put(top / "categories_places365.txt", "".join(f"{name} {i}\r\n" for i, name in enumerate(names)))
+        put(top / "places365_train_standard.txt", "".join(f"{name}/{i}.jpg {i}\n" for i, name in enumerate(names)))
+        put(top / "places365_val.txt", "v.jpg 2\n\n")
+        for path in [*(f"{train}{name}/{i}.jpg" for i, name in enumerate(names)), "val_256/v.jpg"]:
+            put(top / path, PNG)
+    data = open_data("places365", tmp_path)
+    assert data.classes == classes and data.train.image(1).shape == (3, 20, 24)
+    assert (listing(data.train), listing(data.test)) == ({"0.jpg": 0, "1.jpg": 1, "2.jpg": 2}, {"v.jpg": 2})
+
+
+@pytest.mark.parametrize("names", [("train", "train_mini", "val"), ("2021_train", "2021_train_mini", "2021_valid")])
+def test_inaturalist_never_takes_the_mini_split_unasked(tmp_path, names):
+    species = ("00000_Animalia_A_B_C_D_E_f", "00001_Plantae_A_B_C_D_E_f")
+    class_folders(tmp_path / "inat2021", 4, 2, names[1:], species)
+    with pytest.raises(MissingData):
+        open_data("inat2021", tmp_path)
+    class_folders(tmp_path / "inat2021", 6, 2, names[::2], species)
+    assert [len(open_data(name, tmp_path).train) for name in ("inat2021", "inat2021_mini")] == [6, 4]
+
+
+def test_parquet_shards_with_the_hubs_column_names(tmp_path, monkeypatch):
+    images, top = [picture(seed) for seed in range(3)], tmp_path / "cifar100/data"
+    write = partial(parquet, names=["x", "y", "z"], columns=("img", "fine_label"))
+    write(top / "train-00001-of-00002.parquet", [encoded(images[1])], [0])
+    write(top / "test-00000-of-00001.parquet", [encoded(images[2])], [1])
+    with pytest.raises(UvitError, match="1 of the 2 train shards"):
+        open_data("cifar100", tmp_path)
+    write(top / "train-00000-of-00002.parquet", [encoded(images[0])], [2])
+    data = open_data("cifar100", tmp_path)
+    assert (data.classes, data.train.labels.tolist(), data.official) == (["x", "y", "z"], [2, 0], False)
+    assert np.array_equal(data.train.image(1).permute(1, 2, 0), np.asarray(images[1]))
+    put(top / "test-00000-of-00001.parquet", "<html>Not found</html>")
+    with pytest.raises(UvitError, match=r"test-00000-of-00001\.parquet is damaged"):
+        open_data("cifar100", tmp_path)
+    monkeypatch.setattr(splits.psutil, "virtual_memory", lambda: type("Memory", (), {"total": 100}))
+    with pytest.raises(UvitError, match="Unpack them into class folders"):
+        open_data("cifar100", tmp_path)
+
+
+def test_a_missing_set_says_what_where_and_how(tmp_path):
+    class_folders(tmp_path / "cifar100")
+    with pytest.raises(MissingData) as raised:
+        open_data("cifar10", tmp_path)
+    assert all(part in str(raised.value) for part in ("cifar-10-batches-py", str(tmp_path), "uvit download cifar10"))
+
+
+def md5(content):
+    return hashlib.md5(content).hexdigest()
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    """Publishes bytes on a loopback server, and gives their address."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "served"))
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield lambda name, content: f"http://127.0.0.1:{server.server_port}/{put(tmp_path / 'served' / name, content).name}"
+    server.shutdown()
+    server.server_close()
+
+
+def archived(folder, files):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(f"{folder}/{name}")
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def official_release(name, pixels, serve):
+    """torchvision's reader, and the attributes that point it at our small release. The labels are 0 and 3."""
+    if name == "svhn":
+        buffer = io.BytesIO()
+        scipy.io.savemat(buffer, {"X": pixels.transpose(2, 3, 1, 0), "y": np.array([[10], [3]], np.uint8)})
+        files = {split: f"{split}_32x32.mat" for split in ("train", "test")}
+        content = buffer.getvalue()
+        return datasets.SVHN, {"split_list": {s: [serve(f, content), f, md5(content)] for s, f in files.items()}}
+    if name == "stl10":
+        reader, stored = datasets.STL10, {"X": pixels.transpose(0, 1, 3, 2).tobytes(), "y": bytes([1, 4])}
+        files = {f"{split}_{part}.bin": stored[part] for split in ("train", "test") for part in "Xy"}
+        files["class_names.txt"], settings = b"a\nb\nc\nd\n", {}
+    else:
+        reader = getattr(datasets, name.upper())
+        batch = pickle.dumps({"data": pixels.reshape(2, -1), "labels" if name == "cifar10" else "fine_labels": [0, 3]})
+        files = {"train": batch, "test": batch, reader.meta["filename"]: pickle.dumps({reader.meta["key"]: [*"abcd"]})}
+        settings = {"meta": reader.meta | {"md5": md5(files[reader.meta["filename"]])}}
+    for split in ("train", "test"):
+        settings[f"{split}_list"] = [[file, md5(content)] for file, content in files.items() if file.startswith(split)]
+    archive = archived(reader.base_folder, files)
+    return reader, settings | {"url": serve(reader.filename, archive), "tgz_md5": md5(archive)}
+
+
+@pytest.mark.parametrize("name", ["cifar10", "cifar100", "svhn", "stl10"])
+def test_official_files_download_and_load(tmp_path, monkeypatch, serve, name):
+    side = 96 if name == "stl10" else 32
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 3, side, side), dtype=np.uint8)
+    reader, settings = official_release(name, pixels, serve)
+    for attribute, value in settings.items():
+        monkeypatch.setattr(reader, attribute, value)
+    cli.download(name, tmp_path / "data")
+    for folder in (tmp_path / "data", tmp_path / "data" / name):  # our layout, and torchvision's
+        data = open_data(name, folder)
+        assert data.official and data.test.labels.tolist() == [0, 3] and np.array_equal(data.train.pixels, pixels)
+    next((tmp_path / "data").rglob("test*")).write_bytes(b"cut short")
+    with pytest.raises(UvitError, match=f"fail their checksums. `uvit download {name}`"):
+        open_data(name, tmp_path / "data")
+
+
+def test_imagenet_segmentation(tmp_path):
+    image, mask = np.asarray(picture(0, (5, 7))), np.tri(5, 7, dtype=np.uint8)
+    with h5py.File(tmp_path / "gtsegs_ijcv.mat", "w") as file:
+        file["refs/image"], file["refs/mask"] = image.transpose(2, 1, 0), mask.T
+        for name, target in (("refs/cell", "refs/mask"), ("value/img", "refs/image"), ("value/gt", "refs/cell")):
+            file.create_dataset(name, (1, 1), h5py.ref_dtype)[0, 0] = file[target].ref
+    ((found, found_mask),), official = open_masks("imagenet_seg", tmp_path)
+    assert np.array_equal(found.permute(1, 2, 0), image) and np.array_equal(found_mask, mask) and not official
+
+
+def test_voc_keeps_the_single_class_images(tmp_path):
+    root, masks = tmp_path / "VOCdevkit/VOC2012", {"one": [0, 7, 255], "two": [0, 7, 8], "none": [0, 0, 255]}
+    put(root / "ImageSets/Segmentation/val.txt", "\ufeff" + "\r\n".join(masks) + "\r\n\r\n")
+    for name, values in masks.items():
+        mask = Image.fromarray(np.array([values], np.uint8))
+        mask.putpalette(np.random.default_rng(0).bytes(768))
+        put(root / f"SegmentationClass/{name}.png", encoded(mask))
+        put(root / f"JPEGImages/{name}.jpg", encoded(picture(0, (1, 3)), "JPEG"))
+    ((_, found),), _ = open_masks("voc", tmp_path)
+    assert torch.equal(found, torch.tensor([[0, 1, 255]], dtype=torch.uint8))
