@@ -1,0 +1,31 @@
+name: uvit
+channels:
+  - conda-forge
+dependencies:
+  - python>=3.11,<3.14
+  - pytorch>=2.13
+  - torchvision>=0.28
+  - timm>=1.0.27
+  - accelerate>=1.13
+  - filelock
+  - h5py
+  - huggingface_hub
+  - ipykernel
+  - ipywidgets
+  - jinja2
+  - jupyterlab
+  - matplotlib-base>=3.8
+  - nbconvert-core
+  - numpy>=1.26
+  - pandas>=2.2
+  - papermill
+  - pillow
+  - psutil
+  - pyarrow
+  - safetensors
+  - scikit-learn
+  - scipy
+  - tqdm
+  - pip
+  - pip:
+      - --editable .[dev]
