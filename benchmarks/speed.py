@@ -27,6 +27,7 @@ from uvit.data.catalogue import open_data
 from uvit.data.feed import Feed
 from uvit.data.splits import Data, FileSplit
 from uvit.jobs.train import prepare
+from uvit.models.linear import use_onednn
 from uvit.models.spec import count_macs
 from uvit.paper.options import PretrainOptions
 from uvit.training.machine import Machine, Runtime, available_cores
@@ -99,8 +100,10 @@ def plain_photos(threads: int, files: list[Path]) -> Work:
     return lambda: sum(len(baseline.photo_batch(files[start : start + 20])) for start in starts)
 
 
-def small_step(threads: int, name: str) -> Work:
+def small_step(threads: int, name: str, onednn: bool = False) -> Work:
     model = timm.create_model(name).to(DEVICE)
+    if onednn:
+        use_onednn(model.blocks)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     images, labels = torch.randn(PHOTO_BATCH, 3, 224, 224).to(DEVICE), torch.arange(PHOTO_BATCH).to(DEVICE)
 
@@ -112,10 +115,13 @@ def small_step(threads: int, name: str) -> Work:
     return work
 
 
-def matrix_products(threads: int) -> Work:
+def matrix_products(threads: int, onednn: bool) -> Work:
     """Counts GFLOP in place of images."""
+    layer = torch.nn.Sequential(torch.nn.Linear(2500, 2500, device=DEVICE)).requires_grad_(False)
     matrix = torch.randn(2500, 2500, device=DEVICE)
-    return lambda: round(len([matrix @ matrix for _ in range(8)]) * 2 * 2500**3 / 1e9)
+    if onednn:
+        use_onednn(layer)
+    return lambda: round(len([layer(matrix) for _ in range(4)]) * 2 * 2500**3 / 1e9)
 
 
 @cache
@@ -190,12 +196,15 @@ def main(
     """Args:
     data_dir: Holds cifar10 and imagenet_sample.tar, an archive of ImageNet JPEGs in class folders.
     """
-    rates = race({"matmul": [(matrix_products, CORES)]}, repeats)["matmul"][0]
-    ceiling = statistics.median(rates)
-    print(
-        f"{Machine(Runtime()).hardware()}, {CORES} cores, torch {torch.__version__}; medians of {repeats}, with range"
-    )
-    print(f"fp32 matrix multiplication: {ceiling:.0f} GFLOP/s ({min(rates):.0f} to {max(rates):.0f})")
+    hardware = Machine(Runtime()).hardware()
+    print(f"{hardware}, {CORES} cores, torch {torch.__version__}; medians of {repeats}, with range")
+    kernels = {name: [(matrix_products, CORES, name == "oneDNN")] for name in ("torch's default", "oneDNN")}
+    ceiling = 0.0
+    for name, (rates, _) in race(kernels, repeats).items():
+        ceiling = max(ceiling, rate := statistics.median(rates))
+        print(
+            f"fp32 matrix multiplication, {name}: {rate:.0f} GFLOP/s ({min(rates):.0f} to {max(rates):.0f})", flush=True
+        )
     if "train" in parts:
         pair, half = ("xvit", "uvit"), max(1, CORES // 2)
         contenders: dict[str, list[tuple]] = {
@@ -222,6 +231,7 @@ def main(
         names = {"baseline: timm's ViT-S": "vit_small_patch16_224", "uViT-S": "uvit_small_patch16_224"}
         gflop = 6 * count_macs(PretrainOptions(budget="paper", scale="small").job().model, 1000) / 1e9
         contenders = {label: [(small_step, CORES, name)] for label, name in names.items()}
+        contenders["uViT-S through oneDNN"] = [(small_step, CORES, names["uViT-S"], True)]
         show(f"A training step of {PHOTO_BATCH} images at 224 px", contenders, repeats, gflop, ceiling)
     if "memory" in parts:
         memory_over_epochs(data_dir)
