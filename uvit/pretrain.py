@@ -1,6 +1,7 @@
 """`accelerate launch uvit/pretrain.py`"""
 
 import shlex
+from dataclasses import replace
 
 from uvit import locations
 from uvit.jobs.estimates import dry_run as estimate
@@ -17,7 +18,9 @@ def main(options: PretrainOptions, launch: Launch, dry_run: bool = False) -> Non
     Args:
         dry_run: Check the data, print the resolved recipe and an estimate of the time, and train nothing.
     """
-    job, machine = options.job(), Machine(launch.runtime())
+    job = options.job()
+    # A second thread gains a demo model nothing, and on a busy machine makes it many times slower.
+    machine = Machine(replace(launch, threads=launch.threads or (1 if job.budget == "demo" else None)).runtime())
     if dry_run:
         estimate(job, locations.data_dir(launch.data_dir), machine)
         return

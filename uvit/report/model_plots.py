@@ -36,7 +36,9 @@ def attention_grid(pair: pd.DataFrame, images: Mapping[str, Tensor], maps: Mappi
     """Each image beside each model's map. More than three images stand two to a row."""
     across = 2 if len(images) > 3 else 1
     rows, side = -(-len(images) // across), TEXT_WIDTH / (3 * across) if across > 1 else 1.6
-    figure, grid = panels(rows, 3 * across, rows * side + 0.6, pair, subplot_kw={"xticks": [], "yticks": []})
+    figure, grid = panels(rows, 3 * across, rows * side + 0.8, pair, subplot_kw={"xticks": [], "yticks": []})
+    if pair.attrs["budget"] != "paper":
+        figure.suptitle("Illustrative: small models and coarse grids", fontsize=8)
     strips = grid.reshape(-1, 3)
     for index, ((name, image), strip) in enumerate(zip(images.items(), strips, strict=False)):
         strip[0].imshow(image.permute(1, 2, 0))

@@ -69,7 +69,8 @@ class Study:
 
     @cached_property
     def runner(self) -> Runner:
-        return Runner(self.results, self.data_dir, Machine(Runtime()), is_published)
+        runtime = Runtime(threads=1 if self.budget.name == "demo" else None)
+        return Runner(self.results, self.data_dir, Machine(runtime), is_published)
 
     def runs(self, experiment: str, budget: str | None = None) -> pd.DataFrame:
         """The runs at the chosen budget, made first if the notebook may train; or those at another, as they stand."""
