@@ -24,9 +24,8 @@ PROSE_LENGTH, LINE_LENGTH = 32, 125  # in characters
 
 
 def latex_text(text: str) -> str:
-    if NUMBER.fullmatch(text):
-        return text.replace("-", "$-$")
-    return re.sub(r"(?<=\w)\{-\}(?=\w)", "-", text.translate(str.maketrans(LATEX)))
+    escaped = re.sub(r"(?<=\w)\{-\}(?=\w)", "-", text.translate(str.maketrans(LATEX)))
+    return re.sub(r"\{-\}(?=\d)", "$-$", escaped)  # a line could break after a hyphen, and lose the sign
 
 
 def csv_text(text: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from uvit.data.catalogue import CATALOGUE
 from uvit.models.spec import count_macs
 from uvit.paper.budgets import BUDGETS, SCALES
 from uvit.paper.verdicts import interval
@@ -115,7 +116,8 @@ def controls_table(runs: pd.DataFrame) -> Table:
     """Each variant is compared with the ViT of its group, whichever question it answers."""
     cells = measured_rows(runs.assign(method=""), ["top1"], "ViT")
     jobs = runs.groupby(["data", "group", "model"], sort=False).job.first()
-    classes = {run.data: run.record.data["classes"] for run in runs.itertuples() if run.record}
+    classes = {run.data: CATALOGUE[run.dataset].classes for run in runs.itertuples() if run.dataset in CATALOGUE}
+    classes |= {run.data: run.record.data["classes"] for run in runs.itertuples() if run.record}
     found = [jobs[row.Data, row.group, row.Model] for row in cells.itertuples()]
     macs = [count_macs(job.model, classes.get(data, 0)) for job, data in zip(found, cells.Data, strict=True)]
     cells.insert(cells.columns.get_loc("Epochs"), "MMACs", [f"{count / 1e6:,.2f}" for count in macs])
