@@ -53,20 +53,19 @@ def plan(choice: Choice, data_dir: Path | None = None, results_dir: Path | None 
     Args:
         commands: Print only the commands of the jobs still to run, one a line.
     """
-    results, left = Results(locations.results_dir(results_dir)), []
-    listed = choice.jobs(results)
-    for job, experiment in listed.items():
-        state, line = results.state(job), command(job, experiment, folder_flags(data_dir, results_dir))
-        unfinished = state in ("partial", "missing")
-        if commands:
-            if unfinished:
-                print(line)
-            continue
+    results, flags = Results(locations.results_dir(results_dir)), folder_flags(data_dir, results_dir)
+    lines = {job: command(job, experiment, flags) for job, experiment in choice.jobs(results).items()}
+    states = {job: results.state(job) for job in lines}
+    left = [job for job in lines if states[job] in ("partial", "missing")]
+    if commands:
+        for job in left:
+            print(lines[job])
+        return
+    for job, line in lines.items():
         cost = flops(job)
-        left += [cost or 0] * unfinished
-        print(f"{state:8} {f'{cost:.1e} FLOPs' if cost else 'not costed':>14}  {job.id}\n    {line}")
-    if not commands:
-        print(f"{len(left)} of {len(listed)} jobs to run, {sum(left):.1e} FLOPs on the official data.")
+        print(f"{states[job]:8} {f'{cost:.1e} FLOPs' if cost else 'not costed':>14}  {job.id}\n    {line}")
+    total = sum(flops(job) or 0 for job in left)
+    print(f"{len(left)} of {len(lines)} jobs to run, {total:.1e} FLOPs on the official data.")
 
 
 def run(choice: Choice, launch: Launch, processes: int | None = None) -> None:
@@ -117,7 +116,7 @@ def reproduce(
     names = tuple(dict.fromkeys(names or NOTEBOOKS))
     given = {name: str(path) for name, path in (("data_dir", data_dir), ("results_dir", results_dir)) if path}
     given |= {"budget": budget} if budget != NOTEBOOK_BUDGET else {}
-    defaults = not given and locations.results_dir().resolve() == locations.home() / "results"
+    defaults = not given and locations.is_default_results(locations.results_dir())
     require(
         not in_place or (defaults and locations.CHECKOUT), "--in-place needs a checkout, its results/ and its budget"
     )

@@ -25,6 +25,10 @@ def results_dir(given: str | Path | None = None) -> Path:
     return _folder(given, "UVIT_RESULTS_DIR", "results")
 
 
+def is_default_results(folder: Path) -> bool:
+    return folder.resolve() == home() / "results"
+
+
 def figures_dir(defaults: bool) -> Path:
     """Only a notebook run with its defaults may replace the committed tables and figures."""
     return _folder(None, "UVIT_FIGURES_DIR", "paper_figures" if defaults else "paper_figures/local")

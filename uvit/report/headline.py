@@ -14,12 +14,15 @@ from uvit.report.runs import collect, paired, reported, title
 from uvit.storage import write_atomically
 
 BLOCK = re.compile(r"(?<=<!-- headline -->\n).*?(?=<!-- /headline -->)", re.DOTALL)
-ROWS = (
-    ("uViT, ViT: smallest pair", "table5", "small", "ViT"),
-    ("uViT, ViT: middle pair", "table5", "base", "ViT"),
-    ("uViT, ViT: largest pair", "table5", "large", "ViT"),
-    ("uViT, xViT (no GELU): 6x4x128", "table2", "6x4x128", "xViT"),
-)
+# For each table and its baseline: the label of each group's row.
+ROWS = {
+    ("table5", "ViT"): {
+        "small": "uViT, ViT: smallest pair",
+        "base": "uViT, ViT: middle pair",
+        "large": "uViT, ViT: largest pair",
+    },
+    ("table2", "xViT"): {"6x4x128": "uViT, xViT (no GELU): 6x4x128"},
+}
 
 
 def _cell(runs: pd.DataFrame, group: str, baseline: str) -> str:
@@ -40,12 +43,13 @@ def headline(results: Results) -> str:
         "| Top-1 (%); lead | Reported | Measured, paper's protocol | Measured, `laptop` budget |",
         "| --- " * 4 + "|",
     ]
-    for label, table, group, baseline in ROWS:
+    for (table, baseline), labels in ROWS.items():
         first = {name: getattr(BUDGETS[name], table)[:1] for name in ("paper", "laptop")}
         theirs = reported(table)
         theirs = theirs[theirs.dataset.isin(first["paper"])].assign(data=title(first["paper"][0]))
         ours = [collect(table, Selection(BUDGETS[name], results, datasets=sets)) for name, sets in first.items()]
-        lines.append(f"| {label} | {' | '.join(_cell(runs, group, baseline) for runs in (theirs, *ours))} |")
+        for group, label in labels.items():
+            lines.append(f"| {label} | {' | '.join(_cell(runs, group, baseline) for runs in (theirs, *ours))} |")
     return "\n".join(lines) + "\n"
 
 

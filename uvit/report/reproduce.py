@@ -44,7 +44,8 @@ def _tidy(notebook: Any) -> None:
 def _execute(name: str, given: dict[str, Any], folder: Path, environment: dict[str, str]) -> tuple[Any, str]:
     """The executed notebook, and its error if it failed."""
     source, target = SOURCE / f"{name}.ipynb", folder / f"{name}.ipynb"
-    accepted = {key: value for key, value in given.items() if key in inspect_notebook(str(source))}
+    declared = inspect_notebook(str(source))
+    accepted = {key: value for key, value in given.items() if key in declared}
     flags = [
         "--no-progress-bar",
         "--no-request-save-on-cell-execute",

@@ -53,7 +53,7 @@ class Study:
         datasets, seeds = self._datasets(given.get("datasets")), parameters.numbers("seeds", given.get("seeds"))
         self.chosen = Selection(self.budget, self.results, scales, datasets, seeds, variants)
         changed = any(value is not None for name, value in given.items() if name not in ("budget", "train"))
-        elsewhere = self.results.root.resolve() != locations.home() / "results"
+        elsewhere = not locations.is_default_results(self.results.root)
         self.folder = locations.figures_dir(not (changed or elsewhere or self.trains or budget != NOTEBOOK_BUDGET))
         use_style()
 
