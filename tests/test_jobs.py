@@ -20,9 +20,9 @@ from uvit import cli, pretrain
 from uvit.data.catalogue import open_data
 from uvit.errors import UvitError
 from uvit.jobs.records import Results, read_record
-from uvit.launch import FLAG_STYLE, Launch
 from uvit.paper.budgets import BUDGETS, LAPTOP_RATE, SEARCH_RATES
-from uvit.paper.experiments import PUBLIC_VIT, Selection, held_out_scores, is_published, jobs
+from uvit.paper.experiments import PUBLIC_VIT, Selection, best_rates, entries, is_published, jobs
+from uvit.paper.launch import FLAG_STYLE, Launch
 from uvit.paper.options import PretrainOptions, SegmentOptions, TransferOptions
 
 COMMITTED = Results(ROOT / "results")
@@ -164,8 +164,14 @@ def test_a_backbone_loads_strictly(tmp_path, backbone):
 
 
 def test_the_laptop_rate_is_the_best_on_held_out_data():
-    scores = held_out_scores(Selection(BUDGETS["laptop"], COMMITTED))
-    assert max(SEARCH_RATES, key=lambda rate: scores["ViT"][rate] + scores["uViT"][rate]) == LAPTOP_RATE
+    chosen = Selection(BUDGETS["laptop"], COMMITTED)
+    scores = {
+        (entry.model, entry.job.recipe.lr): COMMITTED.records(entry.job)[0].metrics["top1"]
+        for entry in entries("rates", chosen)
+    }
+    assert max(SEARCH_RATES, key=lambda rate: scores["ViT", rate] + scores["uViT", rate]) == LAPTOP_RATE
+    for model in ("ViT", "uViT"):
+        assert scores[model, best_rates(chosen)[model]] == max(scores[model, rate] for rate in SEARCH_RATES)
 
 
 def test_committed_records_belong_to_an_experiment_and_name_their_code():

@@ -24,7 +24,7 @@ from uvit.report.reproduce import NOTEBOOKS
 from uvit.report.runs import collect
 from uvit.report.study import Study
 from uvit.report.style import render
-from uvit.report.tables import budget_table, paper_table
+from uvit.report.tables import budget_table, findings, paper_table
 from uvit.report.training_plots import lead_against_size
 
 AWKWARD = r"=my_set & 50% $x$ <b>#1</b> \input{a}, [é] ~^--"
@@ -131,9 +131,19 @@ def test_one_singular_value_is_a_tie():
 
 def test_a_claim_waits_for_every_planned_seed(tmp_path):
     (claim,) = [claim for claim in CLAIMS if "main data set" in claim.text]
-    assert judge(claim, invent(tmp_path / "two", {k: v for k, v in SMALL.items() if k[1] < 2}))[1] == "not run"
+    two_seeds = invent(tmp_path / "two", {k: v for k, v in SMALL.items() if k[1] < 2})
+    assert judge(claim, two_seeds) == ("0 of 1 comparisons complete; +2.75 so far", "not run")
     assert judge(claim, invent(tmp_path / "all", SMALL))[1] == "supported"
     assert judge(claim, invent(tmp_path / "tiny", SMALL, images=600))[1] == "not run"
+
+
+def test_a_finding_names_its_seeds(tmp_path):
+    runs = invent(tmp_path / "all", SMALL)
+    sentence = findings(runs, "top1", "uViT", "ViT")
+    assert sentence.endswith("1 of the 1 comparisons run (3 planned), with 3 seeds each. Its lead is +3.00.")
+    low, high = stats.ttest_1samp([3, 2.5, 3.5], 0).confidence_interval()
+    for rows, ending in ((runs, f"[{low:+.2f}, {high:+.2f}], from 3 seeds."), (runs[runs.seed == 0], "one seed.")):
+        assert findings(rows[rows.group == "small"], "top1", "uViT", "ViT").endswith(ending)
 
 
 def test_the_papers_own_numbers_are_read_as_it_states_them():

@@ -15,10 +15,10 @@ from uvit.jobs.kinds import Job
 from uvit.jobs.parallel import run_in_parallel
 from uvit.jobs.records import Results
 from uvit.jobs.runner import summarise
-from uvit.launch import FLAG_STYLE, Launch, difference, plain_errors
 from uvit.paper.budgets import BUDGETS, NOTEBOOK_BUDGET
 from uvit.paper.commands import command, folder_flags
 from uvit.paper.experiments import EXPERIMENTS, Selection, is_published, jobs
+from uvit.paper.launch import FLAG_STYLE, Launch, difference, plain_errors
 from uvit.paper.options import Scale
 
 BudgetName = Literal["demo", "laptop", "paper"]
@@ -80,7 +80,7 @@ def run(choice: Choice, launch: Launch, processes: int | None = None) -> None:
     errors: dict[str, None] = {}
     while waiting := [job for job in choice.jobs(results) if job not in seen]:
         seen.update(waiting)
-        finished = run_in_parallel(waiting, results, data_dir, launch.runtime(), is_published, processes, launch.rerun)
+        finished = run_in_parallel(waiting, results, data_dir, launch, is_published, processes, launch.rerun)
         for job, outcome in tqdm(finished, total=len(waiting), unit="job", disable=None, smoothing=0):
             if isinstance(outcome, UvitError):
                 errors[str(outcome)] = None

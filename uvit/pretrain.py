@@ -1,15 +1,12 @@
 """`accelerate launch uvit/pretrain.py`"""
 
 import shlex
-from dataclasses import replace
 
-from uvit import locations
 from uvit.jobs.estimates import dry_run as estimate
-from uvit.launch import Launch, run_job, run_script
 from uvit.paper.budgets import BUDGETS
 from uvit.paper.commands import launcher
+from uvit.paper.launch import Launch, run_job, run_script
 from uvit.paper.options import PretrainOptions
-from uvit.training.machine import Machine
 
 
 def main(options: PretrainOptions, launch: Launch, dry_run: bool = False) -> None:
@@ -19,17 +16,16 @@ def main(options: PretrainOptions, launch: Launch, dry_run: bool = False) -> Non
         dry_run: Check the data, print the resolved recipe and an estimate of the time, and train nothing.
     """
     job = options.job()
-    # A second thread gains a demo model nothing, and on a busy machine makes it many times slower.
-    machine = Machine(replace(launch, threads=launch.threads or (1 if job.budget == "demo" else None)).runtime())
+    runner = launch.runner(job.budget)
+    machine, model, recipe = runner.machine, job.model, job.recipe
     if dry_run:
-        estimate(job, locations.data_dir(launch.data_dir), machine)
+        estimate(job, runner.data_dir, machine)
         return
-    model, recipe = job.model, job.recipe
     machine.say(
         f"{model.arch} {model.shape} on {job.dataset} at {model.img_size} px: {recipe.epochs} epochs, batch "
         f"{recipe.batch_size}, rate {recipe.lr:g}; {machine.ranks} × {machine.device.type}, {machine.threads} threads"
     )
-    run_job(job, launch, machine)
+    run_job(job, runner, launch.rerun)
     if job.budget == "demo":
         real = "--budget paper --arch uvit --scale base --dataset imagenet1k --data-dir DIR"
         machine.say(f"\n{BUDGETS['demo'].caveat} The paper's run is\n  {shlex.join(launcher('pretrain'))} {real}")

@@ -48,6 +48,15 @@ SIGNATURES = {
 }
 
 
+def native_side(name: str) -> int | None:
+    return CATALOGUE[name].side if name in CATALOGUE else None
+
+
+def assumed_classes(name: str) -> int:
+    """For sizing a model before its data is opened. A user's own set is taken to have ten."""
+    return CATALOGUE[name].classes if name in CATALOGUE else 10
+
+
 def _candidates(name: str, data_dir: Path) -> list[Path]:
     names = (name, *(CATALOGUE[name].aliases if name in CATALOGUE else ()))
     signed = any(any(data_dir.glob(pattern)) for pattern in SIGNATURES.get(name, ()))

@@ -23,11 +23,10 @@ def flops(job: Job) -> float | None:
 
     None for a job that trains nothing, or whose data or model we do not know.
     """
-    trained = job if isinstance(job, Train) else job.subject
-    if not (isinstance(job, Train | Transfer) and isinstance(trained, Train) and job.dataset in CATALOGUE):
+    if not (isinstance(job, Train | Transfer) and job.training and job.dataset in CATALOGUE):
         return None
     facts = CATALOGUE[job.dataset]
-    forward = 2.0 * count_macs(trained.model, facts.classes)
+    forward = 2.0 * count_macs(job.training.model, facts.classes)
     if job.kind == "probe":
         return forward * (facts.train_images + facts.test_images)
     kept = 1 - (job.holdout or 0)

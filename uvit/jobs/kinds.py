@@ -70,6 +70,11 @@ class Job(ABC):
         """The model that the job starts from."""
 
     @property
+    def training(self) -> "Train | None":
+        """The job that trains this job's model, if one does: itself or its parent."""
+        return next((job for job in (self, self.subject) if isinstance(job, Train)), None)
+
+    @property
     def model_name(self) -> str:
         match self.subject:
             case Train() as parent:

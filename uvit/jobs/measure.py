@@ -58,5 +58,5 @@ def take_histograms(model: Any) -> Outcome:
 
 def measure_layers(model: Any, data: Data, dataset: str, machine: Machine) -> Outcome:
     images, _ = next(feed_for(model, data, dataset, machine).plain(data.test, LAYER_IMAGES))
-    layers = [layer_statistics(trace_layers(model, images, [index])[0]) for index in range(len(model.blocks))]
+    layers = [layer_statistics(trace) for trace in trace_layers(model, images, range(len(model.blocks)))]
     return Outcome(metrics={"evaluated": len(images)}, details={"layers": layers})

@@ -52,7 +52,7 @@ def run_in_parallel(
     for index in range(processes):
         queue.put(gpus[index % count] if count else None)
     children = [job for job in jobs if not isinstance(job, Train)]
-    needed = [job.subject for job in children if isinstance(job.subject, Train) and (rerun or not results.records(job))]
+    needed = [job.training for job in children if job.training and (rerun or not results.records(job))]
     trainings: dict[Job, None] = dict.fromkeys([*(job for job in jobs if isinstance(job, Train)), *needed])
     failed = set()
     with ProcessPoolExecutor(

@@ -76,8 +76,9 @@ class Runner:
             if rerun or need_data or not known:
                 raise
             return known[0]
-        if isinstance(job.subject, Train):
-            inherited = self.run(job.subject).data
+        trained = self.run(job.subject) if isinstance(job.subject, Train) else None
+        if trained:
+            inherited = trained.data
             both = hashlib.sha256((facts["fingerprint"] + inherited["fingerprint"]).encode()).hexdigest()
             facts |= {"own_fingerprint": facts["fingerprint"], "fingerprint": both, "pretraining": inherited}
         facts["fingerprint"] = facts["fingerprint"] or "0" * 64
@@ -88,7 +89,7 @@ class Runner:
 
         if not rerun and (known := recorded()):
             return known[0]
-        model, parent = self._model(job)
+        model, parent = self._model(job, trained)
         with self._lock(job):
             # Another launch may have finished the job while this one waited for the lock.
             if self.machine.from_main(rerun or not recorded()):
@@ -105,11 +106,11 @@ class Runner:
             raise UvitError(f"{job.id} diverged, so it has no weights")
         return path
 
-    def _model(self, job: Job) -> tuple[Any, dict[str, str] | None]:
+    def _model(self, job: Job, trained: Record | None) -> tuple[Any, dict[str, str] | None]:
         """The model that a job looks at or builds on, and which weights those were."""
         match job.subject:
             case Train() as parent:
-                path = self.weights(parent)
+                path = (trained and self.results.weights(trained)) or self.weights(parent)
                 return load_model(path), {"id": parent.id, "weights_sha256": file_hash(path)}
             case External(identity, source):
                 return load_model(source), {"id": identity, "weights_sha256": file_hash(find_file(source))}

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uvit.data.augment import Augmentation
-from uvit.data.catalogue import CATALOGUE
+from uvit.data.catalogue import native_side
 from uvit.data.feed import Feed, epoch_order
 from uvit.data.splits import Data, Split, Subset
 from uvit.jobs.kinds import Transfer
@@ -27,7 +27,7 @@ Attempt = Callable[[float, Data, str], Outcome]
 
 def feed_for(model: Any, data: Data, dataset: str, machine: Machine, settings: Augmentation | None = None) -> Feed:
     """`data` at the model's size and in its normalisation."""
-    side, config = CATALOGUE[dataset].side if dataset in CATALOGUE else None, model.pretrained_cfg
+    side, config = native_side(dataset), model.pretrained_cfg
     settings = settings or (Augmentation() if side else Augmentation("resized", crop_pct=config["crop_pct"]))
     size, statistics = model.patch_embed.img_size[0], (config["mean"], config["std"])
     return Feed(data, settings, size, statistics, machine.device, machine.workers, side)

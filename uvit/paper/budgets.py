@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from uvit.data.catalogue import BUNDLED, CATALOGUE
+from uvit.data.catalogue import BUNDLED, native_side
 from uvit.models.registry import UVIT_SHAPES, VIT_SHAPES
 from uvit.training.recipes import RECIPES, Recipe, for_dataset
 
@@ -116,7 +116,7 @@ def default_recipe(budget: str, dataset: str) -> str:
 def training_preset(budget: str, recipe_name: str, dataset: str, scale: str | None) -> tuple[Recipe, int, int]:
     """The recipe, image size and patch size. A toy model has no `scale`."""
     recipe = for_dataset(RECIPES[recipe_name], dataset)
-    side = CATALOGUE[dataset].side if dataset in CATALOGUE else None
+    side = native_side(dataset)
     if recipe_name == "demo":
         return (recipe, 8, 2) if dataset == "digits" else (recipe, 32, 8)
     if recipe_name != "toy":

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from uvit.data.catalogue import BUNDLED, CATALOGUE
+from uvit.data.catalogue import BUNDLED, CATALOGUE, assumed_classes
 from uvit.errors import require_choice
 from uvit.jobs.kinds import Job, Measure, Train
 from uvit.jobs.records import Results
@@ -119,46 +119,40 @@ def _rates(chosen: Selection) -> Iterator[Entry]:
         yield Entry(NAMES[arch], f"{rate:g}", job)
 
 
-def held_out_scores(chosen: Selection) -> dict[str, dict[float, float]] | None:
-    """Each model's held-out accuracy at each rate, once the whole grid is recorded. A diverged run scores zero."""
+def best_rates(chosen: Selection) -> dict[str, float]:
+    """Each model's best rate on held-out data, once the whole grid is recorded. A diverged run scores zero."""
     scores: dict[str, dict[float, float]] = {}
     for entry in _rates(chosen):
         if not (records := chosen.results.records(entry.job)):
-            return None
+            return {}
         scores.setdefault(entry.model, {})[float(entry.group)] = records[0].metrics.get("top1", 0.0)
-    return scores
+    return {model: max(rates, key=rates.__getitem__) for model, rates in scores.items()}
 
 
 def _controls(chosen: Selection) -> Iterator[Entry]:
-    """`method` is the question that a variant answers; its baseline is the "ViT" of the same `group`."""
+    """A variant's baseline is the "ViT" of its group."""
     budget = chosen.budget
     for dataset, seed in chosen.over(budget.table5[:1], budget.seeds):
         train = partial(chosen.train, scale=budget.control_scale, dataset=dataset, seed=seed)
         vit, uvit = train(arch="vit"), train(arch="uvit")
-        classes = CATALOGUE[dataset].classes if dataset in CATALOGUE else 10
-        wide = match_parameters(replace(uvit.model, arch="vit"), vit.model, classes, solve="depth")
-        variants = [
-            ("ViT", vit, "Baseline"),
-            ("uViT", uvit, "GELU or width?"),
-            ("xViT", train(arch="xvit"), "GELU or width?"),
-            (
-                "Wide, shallow ViT",
-                train(arch="vit", depth=wide.depth, heads=wide.num_heads, dim=wide.embed_dim),
-                "GELU or width?",
-            ),
-            *((f"ViT, FFN ratio {ratio:g}", train(arch="vit", mlp_ratio=ratio), "The split?") for ratio in FFN_RATIOS),
-            ("ViT, GELU on values", train(arch="vit-gelu"), "Must the FFN go?"),
-            ("uViT, GELU after mixing", train(arch="uvit-after"), "The place?"),
-            *((variant, train(arch=variant), "Your variant") for variant in chosen.variants),
-        ]
-        yield from (Entry(model, "shared rate", job, question) for model, job, question in variants)
-        scores = held_out_scores(replace(chosen, datasets=(dataset,)))
+        wide = match_parameters(replace(uvit.model, arch="vit"), vit.model, assumed_classes(dataset), solve="depth")
+        variants = {
+            "ViT": vit,
+            "uViT": uvit,
+            "xViT": train(arch="xvit"),
+            "Wide, shallow ViT": train(arch="vit", depth=wide.depth, heads=wide.num_heads, dim=wide.embed_dim),
+            **{f"ViT, FFN ratio {ratio:g}": train(arch="vit", mlp_ratio=ratio) for ratio in FFN_RATIOS},
+            "ViT, GELU on values": train(arch="vit-gelu"),
+            "uViT, GELU after mixing": train(arch="uvit-after"),
+            **{variant: train(arch=variant) for variant in chosen.variants},
+        }
+        yield from (Entry(model, "shared rate", job) for model, job in variants.items())
+        best = best_rates(replace(chosen, datasets=(dataset,)))
         for arch in PAIR:
-            if scores:
-                best = max(scores[NAMES[arch]], key=scores[NAMES[arch]].__getitem__)
-                yield Entry(NAMES[arch], "best rates", train(arch=arch, lr=best), "The recipe?")
+            if best:
+                yield Entry(NAMES[arch], "best rates", train(arch=arch, lr=best[NAMES[arch]]))
             if budget.name == "paper":
-                yield Entry(NAMES[arch], "DeiT recipe", train(arch=arch, recipe="deit"), "The recipe?")
+                yield Entry(NAMES[arch], "DeiT recipe", train(arch=arch, recipe="deit"))
 
 
 EXPERIMENTS: dict[str, Callable[[Selection], Iterator[Entry]]] = {
@@ -190,7 +184,6 @@ def jobs(experiments: tuple[str, ...], chosen: Selection) -> list[Job]:
 
 def is_published(job: Job, results: Results) -> bool:
     """Whether `job` belongs to a laptop or paper experiment, seed apart, so that its record is one to commit."""
-    trained = job.subject if isinstance(job.subject, Train) else job
-    if {job.dataset, trained.dataset} & BUNDLED.keys():
+    if {job.dataset, (job.training or job).dataset} & BUNDLED.keys():
         return False
     return any(job in jobs((), Selection(BUDGETS[name], results, seeds=(job.seed,))) for name in ("laptop", "paper"))

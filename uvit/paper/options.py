@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
-from uvit.data.catalogue import CATALOGUE
+from uvit.data.catalogue import assumed_classes
 from uvit.errors import require, require_choice
 from uvit.jobs.kinds import External, Measure, Train, Transfer
 from uvit.models.architectures import ARCHITECTURES
@@ -94,8 +94,7 @@ class PretrainOptions(ScheduleOptions):
         sizes = _given(depth=self.depth, num_heads=self.heads, embed_dim=self.dim, mlp_ratio=self.mlp_ratio)
         model = replace(model, **sizes)
         if scale and self.dim is None and (self.mlp_ratio not in (None, 4) or self.arch not in ARCHITECTURES):
-            classes = CATALOGUE[dataset].classes if dataset in CATALOGUE else 10
-            model = match_parameters(model, ModelSpec("vit", *budget.vit[scale], **grid), classes)
+            model = match_parameters(model, ModelSpec("vit", *budget.vit[scale], **grid), assumed_classes(dataset))
         return Train(
             model=model,
             dataset=dataset,

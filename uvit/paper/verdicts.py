@@ -29,6 +29,11 @@ def interval(differences: Sequence[float]) -> tuple[float, float] | None:
     return float(mean - half), float(mean + half)
 
 
+def interval_text(differences: Sequence[float], decimals: int = 2) -> str:
+    bounds = interval(differences)
+    return f"[{bounds[0]:+.{decimals}f}, {bounds[1]:+.{decimals}f}]" if bounds else ""
+
+
 def rank_difference(ours: float, theirs: float, columns: int) -> int:
     """The difference of two normalised ranks in singular values. One singular value is a tie."""
     difference = round((ours - theirs) * columns)
@@ -38,13 +43,13 @@ def rank_difference(ours: float, theirs: float, columns: int) -> int:
 def verdict(comparisons: Sequence[Sequence[float]], ties_support: bool = False) -> tuple[str, str]:
     """ "supported", "contradicted", "inconclusive" or "not run", and the evidence in words."""
     if not comparisons or not all(len(differences) for differences in comparisons):
-        return "not run", f"{sum(bool(len(each)) for each in comparisons)} of {len(comparisons) or 1} comparisons run"
+        return "not run", f"{sum(map(bool, comparisons))} of {len(comparisons) or 1} comparisons complete"
     means = np.array([np.mean(differences) for differences in comparisons])
     if len(comparisons) == 1:
         if (bounds := interval(comparisons[0])) is None:
             return "inconclusive", f"{means[0]:+.2f}, one seed"
         word = "supported" if bounds[0] > 0 else "contradicted" if bounds[1] < 0 else "inconclusive"
-        return word, f"{means[0]:+.2f} [{bounds[0]:+.2f}, {bounds[1]:+.2f}], {len(comparisons[0])} seeds"
+        return word, f"{means[0]:+.2f} {interval_text(comparisons[0])}, {len(comparisons[0])} seeds"
     wins, losses, ties = int((means > 0).sum()), int((means < 0).sum()), int((means == 0).sum())
     favour = wins + ties * ties_support
     decided = favour + losses and stats.binomtest(favour, favour + losses).pvalue < LEVEL

@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from uvit.data.catalogue import CATALOGUE
 from uvit.paper.budgets import BUDGETS
 from uvit.paper.experiments import EXPERIMENTS
 from uvit.paper.verdicts import NEARLY, rank_difference, verdict
@@ -37,10 +36,7 @@ def _rank_leads(runs: pd.DataFrame, side: str) -> Comparisons:
     """In singular values, of which there is one for each unit of width before the head, and each class after it."""
     leads = []
     for (data, _, shape), differences in paired(runs, f"rank_{side}_head", "uViT", "xViT").items():
-        rows = runs[runs.data == data]
-        known = [record.data["classes"] for record in rows.get("record", ()) if record]
-        classes = known[0] if known else CATALOGUE[rows.dataset.iloc[0]].classes
-        columns = int(shape.split("x")[-1]) if side == "pre" else classes
+        columns = int(shape.split("x")[-1]) if side == "pre" else runs.classes[runs.data == data].max()
         leads.append([float(rank_difference(difference, 0, columns)) for difference in differences])
     return leads
 
@@ -81,7 +77,7 @@ def _shrinkage(runs: pd.DataFrame, main: bool) -> Comparisons:
 
 def _control(text: str, model: str, baseline: str = "ViT", group: str = "shared rate") -> Claim:
     def compare(runs: pd.DataFrame) -> Comparisons:
-        return _leads(runs[runs.group == group].assign(method=""), "top1", model, baseline)
+        return _leads(runs[runs.group == group], "top1", model, baseline)
 
     return Claim(f"{text} (points)", ("controls",), compare)
 
@@ -133,7 +129,9 @@ def judge(claim: Claim, runs: pd.DataFrame) -> tuple[str, str]:
     whole = [found if len(found) == len(wanted) else [] for found, wanted in zip(comparisons, planned, strict=True)]
     word, evidence = verdict(whole, claim.ties_support)
     evidence = f"mean {evidence}" if evidence[0] in "+-" else evidence
-    return evidence + f"; {_span(comparisons)}" * (len(comparisons) > 1 or word == "not run"), word
+    if word == "not run":
+        return f"{evidence}; {_span(comparisons)} so far", word
+    return evidence + f"; {_span(comparisons)}" * (len(comparisons) > 1), word
 
 
 def claims_table(runs_of: Callable[[str, str], pd.DataFrame], budget: str) -> Table:

@@ -9,7 +9,7 @@ import pandas as pd
 from uvit.jobs.records import Results
 from uvit.paper.budgets import BUDGETS
 from uvit.paper.experiments import Selection
-from uvit.paper.verdicts import interval
+from uvit.paper.verdicts import interval_text
 from uvit.report.runs import collect, paired, reported, title
 from uvit.storage import write_atomically
 
@@ -32,8 +32,8 @@ def _cell(runs: pd.DataFrame, group: str, baseline: str) -> str:
             rows = runs[(runs.data == data) & (runs.group == group)]
             means = rows.pivot(index="seed", columns="model", values="top1").dropna().mean()
             text = f"{data}: {means['uViT']:.2f}, {means[baseline]:.2f}; **{np.mean(leads):+.2f}**"
-            if bounds := interval(leads):
-                return f"{text} [{bounds[0]:+.2f}, {bounds[1]:+.2f}], {len(leads)} seeds"
+            if len(leads) > 1:
+                return f"{text} {interval_text(leads)}, {len(leads)} seeds"
             return text + ", one seed" * ("record" in runs)
     return "not run"
 

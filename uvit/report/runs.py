@@ -9,7 +9,7 @@ import pandas as pd
 from uvit import locations
 from uvit.data.catalogue import CATALOGUE
 from uvit.data.masks import MASK_SETS
-from uvit.jobs.kinds import Job, Train
+from uvit.jobs.kinds import Job, Train, Transfer
 from uvit.jobs.records import Record
 from uvit.models.spec import ModelSpec, count_parameters
 from uvit.paper.experiments import Entry, Selection, entries
@@ -37,8 +37,10 @@ def reported(table: str) -> pd.DataFrame:
         method=rows.metric.map(METHODS).fillna(""),
         metric=rows.metric.where(~rows.metric.isin(METHODS), "top1"),
         seed=0,
+        classes=[CATALOGUE[name].classes if name in CATALOGUE else 0 for name in rows.dataset],
     )
-    return rows.pivot(index=["dataset", *SETTING, "model", "seed"], columns="metric", values="value").reset_index()
+    index = ["dataset", *SETTING, "model", "seed", "classes"]
+    return rows.pivot(index=index, columns="metric", values="value").reset_index()
 
 
 def _copy(record: Record) -> Copy:
@@ -67,23 +69,28 @@ def _describe(data: dict[str, Any]) -> str:
     return f"{words}; models trained on {title(before['name'])}, {_describe(before)}" if before else words
 
 
+def _classes(training: Train, record: Record | None) -> int | None:
+    if record:
+        return record.data.get("pretraining", record.data)["classes"]
+    return CATALOGUE[training.dataset].classes if training.dataset in CATALOGUE else None
+
+
 def _row(entry: Entry, record: Record | None) -> dict[str, Any]:
-    job, metrics = entry.job, record.metrics if record else {}
-    trained = job if isinstance(job, Train) else job.subject
-    spec = trained.model if isinstance(trained, Train) else trained
-    row = {"model": entry.model, "group": entry.group, "method": entry.method, "seed": job.seed, "shape": ""}
-    row |= {"status": record.status if record else "not run", **{name: metrics.get(name) for name in METRICS}}
-    row |= {
-        "parameters": None,
-        "epochs": getattr(getattr(job, "recipe", getattr(trained, "recipe", None)), "epochs", None),
+    job, training = entry.job, entry.job.training
+    spec, classes = (training.model, _classes(training, record)) if training else (job.subject, None)
+    scheduled = job if isinstance(job, Transfer) else training
+    return {
+        **vars(entry),
+        "seed": job.seed,
+        "dataset": _dataset(job),
+        "shape": spec.shape if isinstance(spec, ModelSpec) else "",
+        "classes": classes,
+        "parameters": classes and count_parameters(spec, classes),
+        "epochs": scheduled and scheduled.recipe.epochs,
+        "status": record.status if record else "not run",
+        **{name: record and record.metrics.get(name) for name in METRICS},
+        "record": record,
     }
-    if isinstance(spec, ModelSpec):
-        row["shape"] = spec.shape
-    if isinstance(trained, Train):
-        facts = record.data.get("pretraining", record.data) if record else {}
-        classes = facts.get("classes") or getattr(CATALOGUE.get(trained.dataset), "classes", None)
-        row["parameters"] = classes and count_parameters(trained.model, classes)
-    return row | {"dataset": _dataset(job), "job": job, "record": record}
 
 
 def _rows(found: dict[Entry, list[Record]], dataset: str) -> Iterator[dict[str, Any]]:

@@ -21,13 +21,13 @@ from uvit.jobs.runner import Runner
 from uvit.models.weights import load_model
 from uvit.paper.budgets import BUDGETS, NOTEBOOK_BUDGET, SCALES
 from uvit.paper.commands import command, folder_flags
-from uvit.paper.experiments import Selection, is_published, jobs
+from uvit.paper.experiments import Selection, jobs
+from uvit.paper.launch import Launch
 from uvit.report import parameters
 from uvit.report.formats import Table
 from uvit.report.runs import collect
 from uvit.report.style import render, use_style
 from uvit.storage import write_atomically
-from uvit.training.machine import Machine, Runtime
 
 
 class Study:
@@ -69,8 +69,7 @@ class Study:
 
     @cached_property
     def runner(self) -> Runner:
-        runtime = Runtime(threads=1 if self.budget.name == "demo" else None)
-        return Runner(self.results, self.data_dir, Machine(runtime), is_published)
+        return Launch(data_dir=self.data_dir, results_dir=self.results.root).runner(self.budget.name)
 
     def runs(self, experiment: str, budget: str | None = None) -> pd.DataFrame:
         """The runs at the chosen budget, made first if the notebook may train; or those at another, as they stand."""
@@ -98,8 +97,8 @@ class Study:
         require(path or self.trains, f"The weights of {job.id} are not here. `-p train true` trains that model.")
         return load_model(path or self.runner.weights(job))
 
-    def missing(self, runs: pd.DataFrame) -> None:
-        """Show the commands that fill the cells marked "not run"."""
+    def _show_commands(self, runs: pd.DataFrame) -> None:
+        """Those that fill the cells marked "not run"."""
         waiting = dict.fromkeys(runs.job[runs.status == "not run"])
         if lines := "\n".join(command(job, runs.attrs["experiment"], self.flags) for job in waiting):
             summary = f"Not run at the {runs.attrs['budget']} budget: {len(waiting)} jobs. Their commands:"
@@ -119,4 +118,4 @@ class Study:
             write_atomically(path, content)
         display(HTML(f"<small>Written to {html.escape(locations.shown(paths[0]))} and {paths[1].suffix}</small>"))
         if runs is not None:
-            self.missing(runs)
+            self._show_commands(runs)

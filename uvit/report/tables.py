@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from uvit.data.catalogue import CATALOGUE
 from uvit.models.spec import count_macs
 from uvit.paper.budgets import BUDGETS, SCALES
-from uvit.paper.verdicts import interval
+from uvit.paper.verdicts import interval_text
 from uvit.report.formats import Table
 from uvit.report.runs import SETTING, paired, reported
 
@@ -69,9 +68,8 @@ def measured_rows(
                 row[f"{heading}\nmeasured" if beside_paper else heading] = _mean(seeds, metric)
                 row[f"{heading}\nSD"] = f"{seeds[metric].std():.{places}f}" if seeds[metric].count() > 1 else ""
             leads = [] if model == baseline else paired(block, metrics[0], model, baseline)[setting]
-            bounds = interval(leads)
             row[f"Lead over\n{baseline}"] = f"{np.mean(leads):+.{decimals}f}" if leads else ""
-            row["95%\ninterval"] = f"[{bounds[0]:+.{decimals}f}, {bounds[1]:+.{decimals}f}]" if bounds else ""
+            row["95%\ninterval"] = interval_text(leads, decimals)
             rows.append(row | {"Rate": _rate(seeds), "group": setting[2]})
     return pd.DataFrame(rows)
 
@@ -113,15 +111,12 @@ def rates_table(runs: pd.DataFrame) -> Table:
 
 
 def controls_table(runs: pd.DataFrame) -> Table:
-    """Each variant is compared with the ViT of its group, whichever question it answers."""
-    cells = measured_rows(runs.assign(method=""), ["top1"], "ViT")
-    jobs = runs.groupby(["data", "group", "model"], sort=False).job.first()
-    classes = {run.data: CATALOGUE[run.dataset].classes for run in runs.itertuples() if run.dataset in CATALOGUE}
-    classes |= {run.data: run.record.data["classes"] for run in runs.itertuples() if run.record}
-    found = [jobs[row.Data, row.group, row.Model] for row in cells.itertuples()]
-    macs = [count_macs(job.model, classes.get(data, 0)) for job, data in zip(found, cells.Data, strict=True)]
-    cells.insert(cells.columns.get_loc("Epochs"), "MMACs", [f"{count / 1e6:,.2f}" for count in macs])
-    cells = cells.assign(Method=cells.group, Rate=[f"{job.recipe.lr:g}" for job in found])
+    cells = measured_rows(runs, ["top1"], "ViT")
+    models = runs.groupby(["data", "group", "model"]).agg({"job": "first", "classes": "max"}).fillna({"classes": 0})
+    models = models.loc[list(zip(cells.Data, cells.group, cells.Model, strict=True))]
+    macs = [f"{count_macs(row.job.model, int(row.classes)) / 1e6:,.2f}" for row in models.itertuples()]
+    cells.insert(cells.columns.get_loc("Epochs"), "MMACs", macs)
+    cells = cells.assign(Method=cells.group, Rate=[f"{job.recipe.lr:g}" for job in models.job])
     table = table_of("Variants of one parameter count.", cells, runs)
     table.notes.append("The contrast at the best rates is primary. All the others are exploratory.")
     return table
@@ -129,12 +124,18 @@ def controls_table(runs: pd.DataFrame) -> Table:
 
 def findings(runs: pd.DataFrame, metric: str, model: str, baseline: str) -> str:
     """A sentence on how `model` fared. Tiny samples are left out."""
-    planned, budget = paired(runs[~runs.tiny], metric, model, baseline), BUDGETS[runs.attrs["budget"]]
-    means, (heading, places) = [np.mean(leads) for leads in planned.values() if leads], HEADINGS[metric]
-    start = f"{heading.replace(chr(10), ' ')} at the {budget.name} budget:"
-    if not means:
+    planned, (heading, places) = paired(runs[~runs.tiny], metric, model, baseline), HEADINGS[metric]
+    start = f"{heading.replace(chr(10), ' ')} at the {runs.attrs['budget']} budget:"
+    found = [leads for leads in planned.values() if leads]
+    if not found:
         return f"{start} no comparison of {model} with {baseline} has been run."
+    means, counts = [np.mean(leads) for leads in found], sorted({len(leads) for leads in found})
+    seeds = "one seed" if counts == [1] else f"{' or '.join(map(str, counts))} seeds"
+    if len(planned) == 1:
+        lead = f"{means[0]:+.{places}f} {interval_text(found[0], places)}".strip()
+        return f"{start} the lead of {model} over {baseline} is {lead}, from {seeds}."
+    span = " to ".join(dict.fromkeys(f"{mean:+.{places}f}" for mean in (min(means), max(means))))
     return (
         f"{start} {model} is ahead of {baseline} in {sum(mean > 0 for mean in means)} of the {len(means)} comparisons "
-        f"run ({len(planned)} planned). Its lead ranges from {min(means):+.{places}f} to {max(means):+.{places}f}."
+        f"run ({len(planned)} planned), with {seeds} each. Its lead is {span}."
     )

@@ -77,7 +77,7 @@ def forest(runs: pd.DataFrame) -> Figure:
     """Each variant's paired difference from the ViT trained in the same way. Grey dots are single seeds."""
     lines = []
     for model in runs.model[runs.model != "ViT"].unique():
-        for (data, _, group), leads in paired(runs.assign(method=""), "top1", model, "ViT").items():
+        for (data, _, group), leads in paired(runs, "top1", model, "ViT").items():
             words = [model, *[group] * (group != "shared rate"), *[data] * (runs.data.nunique() > 1)]
             lines.append((", ".join(words) + " (primary)" * (group == "best rates"), model, leads))
     lines.sort(key=lambda line: "(primary)" not in line[0])

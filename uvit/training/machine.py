@@ -26,7 +26,7 @@ class Runtime:
     workers: int | None = None
     """Decoding processes for each rank. Default: its cores on a GPU, none on a CPU."""
     threads: int | None = None
-    """CPU threads for each rank. Default: its share of the cores; one for a demo model."""
+    """CPU threads for each rank. Default: its share of the cores; one at the demo budget."""
     compile: bool = False
     """Use torch.compile."""
     grad_checkpointing: bool = False

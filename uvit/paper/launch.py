@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +31,13 @@ class Launch(Runtime):
     rerun: bool = False
     """Repeat a recorded job, keep both records, and print the difference."""
 
-    def runtime(self) -> Runtime:
-        return Runtime(**{each.name: getattr(self, each.name) for each in fields(Runtime)})
-
     def results(self) -> Results:
         return Results(locations.results_dir(self.results_dir))
+
+    def runner(self, budget: str) -> Runner:
+        # A second thread gains a demo model nothing, and on a busy machine makes it many times slower.
+        machine = Machine(replace(self, threads=1) if budget == "demo" and not self.threads else self)
+        return Runner(self.results(), locations.data_dir(self.data_dir), machine, is_published)
 
 
 @contextmanager
@@ -67,11 +69,10 @@ def difference(record: Record, results: Results, job: Job) -> str:
     return "\n".join([f"Against {first.name}:", *lines])
 
 
-def run_job(job: Job, launch: Launch, machine: Machine) -> None:
-    results = launch.results()
+def run_job(job: Job, runner: Runner, rerun: bool) -> None:
+    results, machine = runner.results, runner.machine
     before = {record.name for record in results.records(job)}
-    runner = Runner(results, locations.data_dir(launch.data_dir), machine, is_published)
-    record = runner.run(job, launch.rerun, need_data=True)
+    record = runner.run(job, rerun, need_data=True)
     machine.say(summarise(record))
     if record.name in before:
         machine.say("This job was already recorded; --rerun repeats it.")
