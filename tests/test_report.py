@@ -31,7 +31,7 @@ AWKWARD = r"=my_set & 50% $x$ <b>#1</b> \input{a}, [é] ~^--"
 SMALL = {("ViT", 0): 30.0, ("ViT", 1): 31.0, ("ViT", 2): 29.5, ("uViT", 0): 33.0, ("uViT", 1): 33.5, ("uViT", 2): 33.0}
 
 
-def invent(folder, scores, budget="laptop", dataset="cifar100", copy="a", images=50_000):
+def invent(folder, scores, budget="laptop", dataset="cifar100", copy="a", images=50_000, losses=None):
     """Made-up records of Table 5's smallest pair. None is a diverged run."""
     results = Results(folder)
     chosen = Selection(BUDGETS[budget], results, ("small",), (dataset,), tuple({seed for _, seed in scores}))
@@ -39,6 +39,7 @@ def invent(folder, scores, budget="laptop", dataset="cifar100", copy="a", images
     for entry in entries("table5", chosen):
         if (key := (entry.model, entry.job.seed)) in scores:
             outcome = {"metrics": {"top1": scores[key]}} if scores[key] else {"metrics": {}, "status": "diverged"}
+            outcome["history"] = [{"loss": loss} for loss in (losses or {}).get(key, ())]
             facts = data | {"train_images": images, "eval_images": 10_000}
             name = results.free_name(entry.job, copy * 8)
             job = {"id": entry.job.id, "job": entry.job.description(), "run": {"finished": name}}
@@ -135,6 +136,18 @@ def test_a_claim_waits_for_every_planned_seed(tmp_path):
     assert judge(claim, two_seeds) == ("0 of 1 comparisons complete; +2.75 so far", "not run")
     assert judge(claim, invent(tmp_path / "all", SMALL))[1] == "supported"
     assert judge(claim, invent(tmp_path / "tiny", SMALL, images=600))[1] == "not run"
+
+
+def test_a_stalled_run_counts_and_is_marked_wherever_it_shows(tmp_path):
+    losses = {("ViT", 0): [4.2, 3.9, 3.7, 3.8, 3.4, 3.5], ("uViT", 1): [4.2, 4.0, 4.1, 4.2, 4.0, 3.9]}
+    runs = invent(tmp_path, SMALL, losses=losses)
+    table = budget_table("", runs, ["top1"], "ViT")
+    assert [(row["Stalled"], row["Lead over ViT"]) for row in rows_of(table)[:2]] == [("", ""), ("1", "+3.00")]
+    assert "failure to train" in table.notes[-1] and "stalled in 1 of" in findings(runs, "top1", "uViT", "ViT")
+    (claim,) = [claim for claim in CLAIMS if "main data set" in claim.text]
+    assert judge(claim, runs)[1] == "supported (stalled runs)"
+    assert judge(claim, runs.assign(stalled=runs.group == "large"))[1] == "supported"
+    assert "3 seeds; **uViT stalled** |" in headline(Results(tmp_path))
 
 
 def test_a_finding_names_its_seeds(tmp_path):

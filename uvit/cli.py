@@ -27,7 +27,7 @@ BudgetName = Literal["demo", "laptop", "paper"]
 @dataclass(frozen=True)
 class Choice:
     experiments: tyro.conf.Positional[tuple[str, ...]] = ()
-    """table2 to table6, figure2 to figure6, rates, controls, layers. Default: all."""
+    """table2 to table6, figure2 to figure6, rates, low_rates, controls, layers. Default: all."""
     budget: BudgetName = "demo"
     scale: tuple[Scale, ...] = ()
     datasets: tuple[str, ...] = ()
@@ -120,7 +120,7 @@ def reproduce(
     require(
         not in_place or (defaults and locations.CHECKOUT), "--in-place needs a checkout, its results/ and its budget"
     )
-    wanted = (*names, "rates") if "controls" in names else names
+    wanted = (*names, "rates", "low_rates") if "controls" in names else names
     experiments = tuple(name for name in EXPERIMENTS if name in wanted or "claims" in names)
     if experiments and (train or budget == "demo"):
         run(Choice(experiments, budget), Launch(data_dir=data_dir, results_dir=results_dir))

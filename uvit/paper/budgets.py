@@ -36,6 +36,7 @@ class Budget:
     transfer_epochs: dict[str, int]
     transfer_rates: dict[str, tuple[float, ...]]
     search_rates: tuple[float, ...] = SEARCH_RATES
+    low_rates: tuple[float, ...] = (1e-3, 2e-3)  # for the largest pair, whose uViT can stall at the shared rate
 
 
 def _widths(depth: int, *widths: int) -> dict[str, Shape]:
@@ -60,6 +61,7 @@ BUDGETS = {
         transfer_epochs={"probe": 10, "finetune": 2},
         transfer_rates={"probe": (1e-2, 1e-1, 1.0), "finetune": (1e-3, 3e-3, 1e-2)},
         search_rates=(5e-4, 4e-3, 3.2e-2),
+        low_rates=(5e-4,),
     ),
     "laptop": Budget(
         name="laptop",

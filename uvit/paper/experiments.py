@@ -112,10 +112,11 @@ def _layers(chosen: Selection) -> Iterator[Entry]:
             yield replace(entry, job=looked)
 
 
-def _rates(chosen: Selection) -> Iterator[Entry]:
+def _rates(chosen: Selection, largest: bool = False) -> Iterator[Entry]:
     budget = chosen.budget
-    for dataset, rate, arch in product(chosen.datasets or budget.table5[:1], budget.search_rates, PAIR):
-        job = chosen.train(arch=arch, scale=budget.control_scale, dataset=dataset, lr=rate, holdout=HOLDOUT)
+    scale, rates = ("large", budget.low_rates) if largest else (budget.control_scale, budget.search_rates)
+    for dataset, rate, arch in product(chosen.datasets or budget.table5[:1], rates, PAIR):
+        job = chosen.train(arch=arch, scale=scale, dataset=dataset, lr=rate, holdout=HOLDOUT)
         yield Entry(NAMES[arch], f"{rate:g}", job)
 
 
@@ -168,6 +169,7 @@ EXPERIMENTS: dict[str, Callable[[Selection], Iterator[Entry]]] = {
     "figure5": partial(_figure, "histograms", "small"),
     "figure6": partial(_figure, "histograms", "large"),
     "controls": _controls,
+    "low_rates": partial(_rates, largest=True),
     "layers": _layers,
 }
 

@@ -11,7 +11,7 @@ from uvit.paper.budgets import BUDGETS
 from uvit.paper.experiments import EXPERIMENTS
 from uvit.paper.verdicts import NEARLY, rank_difference, verdict
 from uvit.report.formats import Table
-from uvit.report.runs import METRICS, paired, reported
+from uvit.report.runs import METRICS, STALLED, paired, reported
 
 Comparisons = list[list[float]]
 
@@ -130,8 +130,12 @@ def judge(claim: Claim, runs: pd.DataFrame) -> tuple[str, str]:
     word, evidence = verdict(whole, claim.ties_support)
     evidence = f"mean {evidence}" if evidence[0] in "+-" else evidence
     if word == "not run":
-        return f"{evidence}; {_span(comparisons)} so far", word
-    return evidence + f"; {_span(comparisons)}" * (len(comparisons) > 1), word
+        evidence += f"; {_span(comparisons)} so far"
+    elif len(comparisons) > 1:
+        evidence += f"; {_span(comparisons)}"
+    healthy = runs.copy()
+    healthy.loc[runs.stalled, [*METRICS, "record"]] = None
+    return evidence, word + " (stalled runs)" * (claim.compare(healthy) != comparisons)
 
 
 def claims_table(runs_of: Callable[[str, str], pd.DataFrame], budget: str) -> Table:
@@ -151,4 +155,5 @@ def claims_table(runs_of: Callable[[str, str], pd.DataFrame], budget: str) -> Ta
     notes = [f"{each.capitalize()} budget: {BUDGETS[each].caveat}" for each in budgets]
     notes += ["Every number is a difference that the claim expects to be positive. Brackets hold a 95% t interval."]
     notes += ["Exploratory rows are not corrected for their number."]
+    notes += [STALLED] * any("stalled" in cell for row in rows for cell in row.values())
     return Table("The paper's claims, and the verdict at each budget.", cells.loc[:, (cells != "").any()], notes)

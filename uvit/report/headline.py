@@ -32,9 +32,10 @@ def _cell(runs: pd.DataFrame, group: str, baseline: str) -> str:
             rows = runs[(runs.data == data) & (runs.group == group)]
             means = rows.pivot(index="seed", columns="model", values="top1").dropna().mean()
             text = f"{data}: {means['uViT']:.2f}, {means[baseline]:.2f}; **{np.mean(leads):+.2f}**"
-            if len(leads) > 1:
-                return f"{text} {interval_text(leads)}, {len(leads)} seeds"
-            return text + ", one seed" * ("record" in runs)
+            if "record" not in runs:
+                return text
+            text += f" {interval_text(leads)}, {len(leads)} seeds" if len(leads) > 1 else ", one seed"
+            return text + "".join(f"; **{model} stalled**" for model in rows.model[rows.stalled].unique())
     return "not run"
 
 

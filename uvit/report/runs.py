@@ -10,7 +10,7 @@ from uvit import locations
 from uvit.data.catalogue import CATALOGUE
 from uvit.data.masks import MASK_SETS
 from uvit.jobs.kinds import Job, Train, Transfer
-from uvit.jobs.records import Record
+from uvit.jobs.records import Record, Results
 from uvit.models.spec import ModelSpec, count_parameters
 from uvit.paper.experiments import Entry, Selection, entries
 from uvit.paper.verdicts import TINY_SAMPLE
@@ -19,6 +19,10 @@ METRICS = ("top1", "rank_pre_head", "rank_post_head", "pixel_acc", "miou", "map"
 METHODS = {"top1_linear_probe": "probe", "top1_fine_tune": "finetune"}
 # Models that agree in these are compared with each other.
 SETTING = ["data", "method", "group"]
+STALLED = (
+    "A stalled model's training loss over the middle third of its epochs was above that of an earlier epoch. "
+    "Its numbers count like any others, but show a failure to train, not what the architecture can do."
+)
 Copy = tuple[str, str]  # the fingerprints of a job's own data, and of the data that its model was trained on
 
 
@@ -109,6 +113,17 @@ def _rows(found: dict[Entry, list[Record]], dataset: str) -> Iterator[dict[str, 
             yield {"data": label, **_row(entry, record), "about": _describe(facts), "tiny": _is_tiny(facts)}
 
 
+def _stalled(job: Job, record: Record | None, results: Results) -> bool:
+    """Whether the model's training loss over the middle third of its epochs was above that of an earlier epoch."""
+    if not (record and job.training):
+        return False
+    copy = record.data.get("pretraining", record.data)["fingerprint"]
+    trained = next((each for each in results.records(job.training) if each.data["fingerprint"] == copy), None)
+    losses = [epoch["loss"] for epoch in trained.history] if trained and trained.status == "done" else []
+    third = len(losses) // 3
+    return bool(third) and pd.Series(losses[third:-third], dtype=float).mean() > pd.Series(losses[:third]).min()
+
+
 def collect(experiment: str, chosen: Selection) -> pd.DataFrame:
     """Unless `chosen` names seeds, every recorded seed joins the planned ones. Of repeats, the first counts."""
     results = chosen.results
@@ -121,6 +136,7 @@ def collect(experiment: str, chosen: Selection) -> pd.DataFrame:
     for dataset in dict.fromkeys(_dataset(entry.job) for entry in found):
         rows += _rows({entry: records for entry, records in found.items() if _dataset(entry.job) == dataset}, dataset)
     frame = pd.DataFrame(rows).astype(dict.fromkeys(METRICS, float))
+    frame["stalled"] = [_stalled(row["job"], row["record"], results) for row in rows]
     frame.attrs = {"experiment": experiment, "budget": chosen.budget.name}
     return frame
 

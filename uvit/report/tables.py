@@ -9,7 +9,7 @@ from uvit.models.spec import count_macs
 from uvit.paper.budgets import BUDGETS, SCALES
 from uvit.paper.verdicts import interval_text
 from uvit.report.formats import Table
-from uvit.report.runs import SETTING, paired, reported
+from uvit.report.runs import SETTING, STALLED, paired, reported
 
 # Each metric's heading and decimals.
 HEADINGS = {
@@ -42,6 +42,7 @@ def _labels(rows: pd.DataFrame, budget: str) -> dict[str, str]:
         "Parameters": "" if pd.isna(first.parameters) else f"{first.parameters:,.0f}",
         "Epochs": "" if pd.isna(first.epochs) else f"{first.epochs:.0f}",
         "Seeds": str(finished) + f" of {len(rows)}" * (0 < finished < len(rows)),
+        "Stalled": str(rows.stalled.sum() or ""),
     }
 
 
@@ -82,6 +83,7 @@ def table_of(caption: str, cells: pd.DataFrame, runs: pd.DataFrame) -> Table:
     notes += ["Shape is layers x heads x width." + " Top-1 is in percent." * any("Top-1" in name for name in cells)]
     if any(name.startswith("Lead") for name in cells):
         notes[-1] += " A lead is the mean difference between runs of one seed. One seed gets no SD and no t interval."
+    notes += [STALLED] * ("Stalled" in cells)
     if "Rate" in cells and cells["Rate"].str.contains("edge").any():
         notes += ["(edge): the best held-out rate was at an end of its grid, so a better one may lie beyond."]
     return Table(f"{caption} Budget: {budget.name}. {budget.caveat}", cells, notes)
@@ -131,11 +133,13 @@ def findings(runs: pd.DataFrame, metric: str, model: str, baseline: str) -> str:
         return f"{start} no comparison of {model} with {baseline} has been run."
     means, counts = [np.mean(leads) for leads in found], sorted({len(leads) for leads in found})
     seeds = "one seed" if counts == [1] else f"{' or '.join(map(str, counts))} seeds"
+    stalled = runs.stalled[~runs.tiny].sum()
+    warning = f" Training stalled in {stalled} of the runs." if stalled else ""
     if len(planned) == 1:
         lead = f"{means[0]:+.{places}f} {interval_text(found[0], places)}".strip()
-        return f"{start} the lead of {model} over {baseline} is {lead}, from {seeds}."
+        return f"{start} the lead of {model} over {baseline} is {lead}, from {seeds}.{warning}"
     span = " to ".join(dict.fromkeys(f"{mean:+.{places}f}" for mean in (min(means), max(means))))
     return (
         f"{start} {model} is ahead of {baseline} in {sum(mean > 0 for mean in means)} of the {len(means)} comparisons "
-        f"run ({len(planned)} planned), with {seeds} each. Its lead is {span}."
+        f"run ({len(planned)} planned), with {seeds} each. Its lead is {span}.{warning}"
     )

@@ -44,6 +44,9 @@ def lead_against_size(runs: pd.DataFrame) -> Figure:
         for model, done in rows[rows.status == "done"].groupby("model", sort=False):
             means = done.groupby("parameters").top1.mean()
             top.plot(means.index, means, color=COLOURS[model], marker=MARKERS[model], label=model)
+        stalled = rows[rows.stalled]
+        if len(stalled):
+            top.plot(stalled.parameters, stalled.top1, "kx", markersize=8, label="training stalled")
         sizes = rows[rows.model == "ViT"].groupby("group").parameters.first()
         for (_, _, scale), leads in paired(rows, "top1", "uViT", "ViT").items():
             if leads:
