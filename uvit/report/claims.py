@@ -129,13 +129,12 @@ def judge(claim: Claim, runs: pd.DataFrame) -> tuple[str, str]:
     whole = [found if len(found) == len(wanted) else [] for found, wanted in zip(comparisons, planned, strict=True)]
     word, evidence = verdict(whole, claim.ties_support)
     evidence = f"mean {evidence}" if evidence[0] in "+-" else evidence
-    if word == "not run":
-        evidence += f"; {_span(comparisons)} so far"
-    elif len(comparisons) > 1:
-        evidence += f"; {_span(comparisons)}"
     healthy = runs.copy()
     healthy.loc[runs.stalled, [*METRICS, "record"]] = None
-    return evidence, word + " (stalled runs)" * (claim.compare(healthy) != comparisons)
+    warning = " (stalled runs)" * (claim.compare(healthy) != comparisons)
+    if word == "not run":
+        return f"{evidence}; {_span(comparisons)} so far{warning}", word
+    return evidence + f"; {_span(comparisons)}" * (len(comparisons) > 1), word + warning
 
 
 def claims_table(runs_of: Callable[[str, str], pd.DataFrame], budget: str) -> Table:

@@ -43,7 +43,8 @@ def panels(rows: int, columns: int, height: float, footer: str | pd.DataFrame, *
     if not isinstance(footer, str):
         budget, sets = BUDGETS[footer.attrs["budget"]], dict(zip(footer.data, footer.about, strict=True))
         data = " ".join(f"{label}: {about or 'not run'}." for label, about in sets.items())
-        footer = f"Budget: {budget.name}. {budget.caveat} {data}"
+        stalled = ", ".join(dict.fromkeys(f"{run.model} {run.shape}" for run in footer[footer.stalled].itertuples()))
+        footer = f"Budget: {budget.name}. {budget.caveat} {data}" + f" Training stalled: {stalled}." * bool(stalled)
     figure = Figure((TEXT_WIDTH, height), layout="constrained")
     figure.supxlabel(plain(textwrap.fill(footer, 140)), x=0.01, ha="left", fontsize=6.5, color="0.3")
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
