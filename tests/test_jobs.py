@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 import tyro
 from harness import PHOTOS, ROOT, SAMPLES, class_folders, encoded, picture, put, runner, tiny_job
 from safetensors.torch import load_file, save_file
@@ -14,6 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
+from torchvision.transforms.v2 import functional as TF
 
 import uvit
 from uvit import cli, pretrain
@@ -131,9 +133,7 @@ def test_a_probe_scores_like_logistic_regression(backbone):
     record, model, data = runner().run(options.job()), uvit.load_model(backbone), open_data("digits", None)
     mean, std = (torch.tensor(model.pretrained_cfg[name]).view(3, 1, 1) for name in ("mean", "std"))
     with torch.no_grad():
-        enlarged = (
-            torch.nn.functional.interpolate(s.pixels / 255, 32, mode="bilinear") for s in (data.train, data.test)
-        )
+        enlarged = (F.interpolate(s.pixels / 255, 32, mode="bilinear") for s in (data.train, data.test))
         train, test = (model.forward_features((images - mean) / std)[:, 0] for images in enlarged)
     with threadpool_limits(1):
         fitted = make_pipeline(StandardScaler(), LogisticRegression(C=10, solver="newton-cholesky"))
@@ -179,6 +179,24 @@ def test_committed_records_belong_to_an_experiment_and_name_their_code():
     planned = {job.id: job.description() for selection in chosen for job in jobs((), selection)}
     records = [read_record(path) for path in (COMMITTED.root / "records").glob("*.json")]
     assert records and all(record.job == planned[record.id] and record.run["commit"] for record in records)
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize("path", sorted(COMMITTED.root.glob("weights/*.safetensors")), ids=lambda path: path.stem)
+def test_committed_weights_score_as_their_records_say(real_data, path):
+    """With torchvision's preprocessing and a plain forward pass, not the code that wrote the record."""
+    record, model = read_record(COMMITTED.root / f"records/{path.stem}.json"), uvit.load_model(path)
+    data, config, side = open_data(record.job["dataset"], real_data), model.pretrained_cfg, model.patch_embed.img_size
+    assert data.fingerprint == record.data["fingerprint"]
+    pixels = torch.stack([TF.resize(data.test.image(index), side) for index in range(len(data.test))])
+    with torch.no_grad():
+        batches = (TF.normalize(part / 255, config["mean"], config["std"]) for part in pixels.split(50))
+        features = torch.cat([model.forward_features(batch)[:, 0] for batch in batches])
+        logits = model.head(features)
+    correct = int((logits.argmax(1) == data.test.labels).sum())
+    assert correct == pytest.approx(record.metrics["top1"] / 100 * len(pixels), abs=1.5)  # a near tie may flip
+    assert float(F.cross_entropy(logits, data.test.labels)) == pytest.approx(record.metrics["loss"], abs=1e-3)
+    assert uvit.normalized_rank(features) == pytest.approx(record.metrics["rank_pre_head"])
 
 
 @pytest.mark.hub
