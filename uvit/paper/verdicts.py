@@ -34,6 +34,12 @@ def interval_text(differences: Sequence[float], decimals: int = 2) -> str:
     return f"[{bounds[0]:+.{decimals}f}, {bounds[1]:+.{decimals}f}]" if bounds else ""
 
 
+def span_text(comparisons: Sequence[Sequence[float]], decimals: int = 2) -> str:
+    """The least and the greatest mean of the comparisons that have any seed."""
+    means = [np.mean(differences) for differences in comparisons if differences]
+    return " to ".join(dict.fromkeys(f"{mean:+.{decimals}f}" for mean in (min(means), max(means)))) if means else ""
+
+
 def rank_difference(ours: float, theirs: float, columns: int) -> int:
     """The difference of two normalised ranks in singular values. One singular value is a tie."""
     difference = round((ours - theirs) * columns)

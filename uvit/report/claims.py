@@ -9,7 +9,7 @@ import pandas as pd
 
 from uvit.paper.budgets import BUDGETS
 from uvit.paper.experiments import EXPERIMENTS
-from uvit.paper.verdicts import NEARLY, rank_difference, verdict
+from uvit.paper.verdicts import NEARLY, rank_difference, span_text, verdict
 from uvit.report.formats import Table
 from uvit.report.runs import METRICS, STALLED, paired, reported
 
@@ -105,18 +105,13 @@ CLAIMS = [
 ]
 
 
-def _span(comparisons: Comparisons) -> str:
-    means = [np.mean(differences) for differences in comparisons if differences]
-    return " to ".join(dict.fromkeys(f"{mean:+.2f}" for mean in (min(means), max(means)))) if means else ""
-
-
 def _in_the_paper(claim: Claim) -> str:
     if not claim.experiments[0].startswith("table"):
         return "figures only" if claim.experiments == WEIGHTS else "not tested"
     comparisons = claim.compare(pd.concat(map(reported, claim.experiments)))
     wins, losses = (sum(sign * difference > 0 for (difference,) in comparisons) for sign in (1, -1))
     counts = f"{wins} for, {losses} against, {len(comparisons) - wins - losses} tied; " * (len(comparisons) > 1)
-    return counts + _span(comparisons)
+    return counts + span_text(comparisons)
 
 
 def judge(claim: Claim, runs: pd.DataFrame) -> tuple[str, str]:
@@ -133,8 +128,8 @@ def judge(claim: Claim, runs: pd.DataFrame) -> tuple[str, str]:
     healthy.loc[runs.stalled, [*METRICS, "record"]] = None
     warning = " (stalled runs)" * (claim.compare(healthy) != comparisons)
     if word == "not run":
-        return f"{evidence}; {_span(comparisons)} so far{warning}", word
-    return evidence + f"; {_span(comparisons)}" * (len(comparisons) > 1), word + warning
+        return f"{evidence}; {span_text(comparisons)} so far{warning}", word
+    return evidence + f"; {span_text(comparisons)}" * (len(comparisons) > 1), word + warning
 
 
 def claims_table(runs_of: Callable[[str, str], pd.DataFrame], budget: str) -> Table:

@@ -117,8 +117,10 @@ def _stalled(job: Job, record: Record | None, results: Results) -> bool:
     """Whether the model's training loss over the middle third of its epochs was above that of an earlier epoch."""
     if not (record and job.training):
         return False
-    copy = record.data.get("pretraining", record.data)["fingerprint"]
-    trained = next((each for each in results.records(job.training) if each.data["fingerprint"] == copy), None)
+    trained: Record | None = record
+    if not isinstance(job, Train):
+        copy = record.data["pretraining"]["fingerprint"]
+        trained = next((each for each in results.records(job.training) if each.data["fingerprint"] == copy), None)
     losses = [epoch["loss"] for epoch in trained.history] if trained and trained.status == "done" else []
     third = len(losses) // 3
     return bool(third) and pd.Series(losses[third:-third], dtype=float).mean() > pd.Series(losses[:third]).min()

@@ -7,7 +7,7 @@ import pandas as pd
 
 from uvit.models.spec import count_macs
 from uvit.paper.budgets import BUDGETS, SCALES
-from uvit.paper.verdicts import interval_text
+from uvit.paper.verdicts import interval_text, span_text
 from uvit.report.formats import Table
 from uvit.report.runs import SETTING, STALLED, paired, reported
 
@@ -138,8 +138,7 @@ def findings(runs: pd.DataFrame, metric: str, model: str, baseline: str) -> str:
     if len(planned) == 1:
         lead = f"{means[0]:+.{places}f} {interval_text(found[0], places)}".strip()
         return f"{start} the lead of {model} over {baseline} is {lead}, from {seeds}.{warning}"
-    span = " to ".join(dict.fromkeys(f"{mean:+.{places}f}" for mean in (min(means), max(means))))
     return (
         f"{start} {model} is ahead of {baseline} in {sum(mean > 0 for mean in means)} of the {len(means)} comparisons "
-        f"run ({len(planned)} planned), with {seeds} each. Its lead is {span}.{warning}"
+        f"run ({len(planned)} planned), with {seeds} each. Its lead is {span_text(found, places)}.{warning}"
     )
