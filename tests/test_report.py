@@ -25,7 +25,7 @@ from uvit.report.runs import collect
 from uvit.report.study import Study
 from uvit.report.style import render
 from uvit.report.tables import budget_table, findings, paper_table
-from uvit.report.training_plots import lead_against_size
+from uvit.report.training_plots import lead_against_size, learning_curves
 
 AWKWARD = r"=my_set & 50% $x$ <b>#1</b> \input{a}, [é] ~^--"
 SMALL = {("ViT", 0): 30.0, ("ViT", 1): 31.0, ("ViT", 2): 29.5, ("uViT", 0): 33.0, ("uViT", 1): 33.5, ("uViT", 2): 33.0}
@@ -94,6 +94,17 @@ def test_a_users_name_stays_text(tmp_path):
     assert AWKWARD in pieces and rows_of(table)[0]["Data"] == f"'{AWKWARD}"
     for kind in ("pdf", "png"):
         assert render(lead_against_size(runs), kind) == render(lead_against_size(runs), kind)
+
+
+@pytest.mark.parametrize(
+    ("datasets", "shown"), [(("svhn", "stl10"), "stl10"), (("svhn",), "svhn"), (("not_run", "svhn"), "svhn")]
+)
+def test_curves_show_a_tiny_sample_only_for_want_of_more(datasets, shown):
+    runs = collect("table6", Selection(BUDGETS["laptop"], Results(ROOT / "results"), datasets=datasets))
+    (file,) = ROOT.glob(f"results/records/train-xvit-6x4x128-{shown}-s0-*.json")
+    losses = [epoch["loss"] for epoch in json.loads(file.read_text())["history"]]
+    xvit, uvit = learning_curves(runs).axes[0].lines
+    assert list(xvit.get_ydata()) == losses and uvit.get_label() == "uViT 6x4x128"
 
 
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")

@@ -11,8 +11,8 @@ from uvit.report.style import COLOURS, MARKERS, finish, panels, plain
 
 
 def learning_curves(runs: pd.DataFrame) -> Figure:
-    """For the first pair of `runs`."""
-    first = runs.iloc[0]
+    """For the first pair of `runs` that has a result, on more than a tiny sample if there is one."""
+    first = runs.assign(absent=runs.status != "done").sort_values(["absent", "tiny"]).iloc[0]
     runs = runs[(runs.data == first.data) & (runs.group == first.group) & (runs.seed == first.seed)]
     figure, ((loss, accuracy, spectrum),) = panels(1, 3, 2.6, runs)
     for run in runs[runs.status == "done"].itertuples():
