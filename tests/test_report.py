@@ -237,6 +237,21 @@ def test_a_failing_notebook_fails_the_report_which_is_still_written(tmp_path):
     assert 'href="table5.html"' in (tmp_path / "table1.html").read_text()
 
 
+@pytest.mark.parametrize(
+    ("scores", "cell"),
+    [
+        ({}, "not run"),
+        ({("uViT", 0): 33.0, ("uViT", 1): 34.0}, "CIFAR-100†: 33.50, not run; no lead yet"),
+        ({("ViT", 0): 30.0}, "CIFAR-100†: not run, 30.00; no lead yet"),
+        ({("uViT", 0): 33.0, ("ViT", 1): 30.0}, "CIFAR-100†: 33.00, 30.00; no lead yet"),
+        ({("uViT", 0): 33.0, ("ViT", 0): 30.0}, "CIFAR-100†: 33.00, 30.00; **+3.00**, one seed"),
+    ],
+)
+def test_the_headline_shows_a_model_whose_partner_has_not_run(tmp_path, scores, cell):
+    invent(tmp_path, scores)
+    assert headline(Results(tmp_path)).splitlines()[2].endswith(f"| not run | {cell} |")
+
+
 def test_the_readme_headline_follows_from_the_records():
     assert BLOCK.search((ROOT / "README.md").read_text())[0] == headline(Results(ROOT / "results"))
 

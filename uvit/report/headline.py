@@ -26,7 +26,7 @@ ROWS = {
 
 
 def _cell(runs: pd.DataFrame, group: str, baseline: str) -> str:
-    """For the first copy of the data on which the pair has been run."""
+    """For the first copy of the data on which the pair has been run; failing that, one model of it."""
     for (data, _, _), leads in paired(runs[runs.group == group], "top1", "uViT", baseline).items():
         if leads:
             rows = runs[(runs.data == data) & (runs.group == group)]
@@ -36,7 +36,13 @@ def _cell(runs: pd.DataFrame, group: str, baseline: str) -> str:
                 return text
             text += f" {interval_text(leads)}, {len(leads)} seeds" if len(leads) > 1 else ", one seed"
             return text + "".join(f"; **{model} stalled**" for model in rows.model[rows.stalled].unique())
-    return "not run"
+    scored = runs[runs.group == group].dropna(subset="top1")
+    if scored.empty:
+        return "not run"
+    rows = scored[scored.data == scored.data.iloc[0]]
+    means = rows.groupby("model").top1.mean()
+    scores = [f"{means[model]:.2f}" if model in means else "not run" for model in ("uViT", baseline)]
+    return f"{rows.data.iloc[0]}: {', '.join(scores)}; no lead yet"
 
 
 def headline(results: Results) -> str:
