@@ -20,6 +20,7 @@ from uvit.paper.verdicts import rank_difference, verdict
 from uvit.report.claims import CLAIMS, claims_table, judge
 from uvit.report.formats import Table
 from uvit.report.headline import BLOCK, headline
+from uvit.report.model_plots import layer_profiles
 from uvit.report.reproduce import NOTEBOOKS
 from uvit.report.runs import collect
 from uvit.report.study import Study
@@ -105,6 +106,13 @@ def test_curves_show_a_tiny_sample_only_for_want_of_more(datasets, shown):
     losses = [epoch["loss"] for epoch in json.loads(file.read_text())["history"]]
     xvit, uvit = learning_curves(runs).axes[0].lines
     assert list(xvit.get_ydata()) == losses and uvit.get_label() == "uViT 6x4x128"
+
+
+def test_layer_profiles_show_the_whole_scale_and_uniform_attention():
+    figure = layer_profiles(Study(budget="laptop", results_dir=ROOT / "results").pair("layers"))
+    assert [low <= 0 and high >= 1 for low, high in (axes.get_ylim() for axes in figure.axes)] == [True] * 4
+    (uniform,) = (line for line in figure.axes[0].lines if "Uniform" in line.get_label())
+    assert list(uniform.get_ydata()) == [1 / 17] * 2  # 16 patches of 8 px, and [CLS]
 
 
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")

@@ -80,12 +80,16 @@ def weight_densities(pair: pd.DataFrame, layers: Sequence[int] = ()) -> Figure:
 def layer_profiles(pair: pd.DataFrame) -> Figure:
     """Lines are means over heads; dots are single heads."""
     figure, grid = panels(2, 2, 4.6, pair)
+    shapes = [run.record.job["parent"]["model"] for run in pair.itertuples() if run.record]
+    for tokens in {(shape["img_size"] // shape["patch_size"]) ** 2 + 1 for shape in shapes}:
+        grid[0, 0].axhline(1 / tokens, color="0.6", linewidth=0.8, label=f"Uniform attention (1/{tokens})")
     for (key, label), axes in zip(LAYER_AXES.items(), grid.flat, strict=True):
         for model, layers in details(pair, "layers").items():
             values, numbers = np.array([np.atleast_1d(layer[key]) for layer in layers]), np.arange(len(layers)) + 1
             axes.plot(numbers, values, ".", color=COLOURS[model], alpha=0.35)
             axes.plot(numbers, values.mean(1), color=COLOURS[model], marker=MARKERS[model], label=model)
             axes.set_xticks(numbers)
-        finish(axes, xlabel="Layer", ylabel=label)
+        # On a tight axis a slight drift would look like collapse.
+        finish(axes, xlabel="Layer", ylabel=label, ylim=(min(-0.05, axes.dataLim.y0), 1.05))
     figure.suptitle(" and ".join(f"{run.model} {run.shape}" for run in pair.itertuples()), fontsize=9)
     return figure
