@@ -115,6 +115,14 @@ def test_layer_profiles_show_the_whole_scale_and_uniform_attention():
     assert list(uniform.get_ydata()) == [1 / 17] * 2  # 16 patches of 8 px, and [CLS]
 
 
+def test_a_figure_says_how_many_images_were_measured_and_describes_its_data_once():
+    study = Study(budget="laptop", results_dir=ROOT / "results")
+    figure = layer_profiles(study.pair("layers"))
+    assert figure.get_suptitle() == "xViT 6x4x128 and uViT 6x4x128, on 256 evaluation images"
+    assert figure.get_supxlabel().count("CIFAR-10") == 1
+    assert all("models trained on CIFAR-100" in about for about in study.runs("table4").about)
+
+
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")
 def test_the_latex_compiles(tmp_path):
     awkward = Table("", pd.DataFrame({"Data": ["a", "[b] *", AWKWARD]})).latex()

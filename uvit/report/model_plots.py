@@ -91,5 +91,7 @@ def layer_profiles(pair: pd.DataFrame) -> Figure:
             axes.set_xticks(numbers)
         # On a tight axis a slight drift would look like collapse.
         finish(axes, xlabel="Layer", ylabel=label, ylim=(min(-0.05, axes.dataLim.y0), 1.05))
-    figure.suptitle(" and ".join(f"{run.model} {run.shape}" for run in pair.itertuples()), fontsize=9)
+    names = " and ".join(f"{run.model} {run.shape}" for run in pair.itertuples())
+    counts = [record.metrics["evaluated"] for record in pair.record[pair.status == "done"]]
+    figure.suptitle(f"{names}, on {counts[0]} evaluation images" if counts else names, fontsize=9)
     return figure

@@ -70,7 +70,9 @@ def _describe(data: dict[str, Any]) -> str:
     words += f", not the official copy ({data['layout']})" * _is_unofficial(data)
     words += ", a tiny sample and no evidence" * _is_tiny(data)
     before = data.get("pretraining")
-    return f"{words}; models trained on {title(before['name'])}, {_describe(before)}" if before else words
+    if not before or before["fingerprint"] == data.get("own_fingerprint"):
+        return words
+    return f"{words}; models trained on {title(before['name'])}, {_describe(before)}"
 
 
 def _classes(training: Train, record: Record | None) -> int | None:
