@@ -81,6 +81,16 @@ def test_each_printed_command_asks_for_its_own_job(capsys, budget):
             assert tyro.cli(options, args=words[words.index("--budget") :], config=FLAG_STYLE).job() == job
 
 
+def test_a_plan_gives_a_cost_only_when_it_has_one(capsys):
+    def summary(experiment, budget, **folders):
+        cli.plan(cli.Choice((experiment,), budget), **folders)
+        return capsys.readouterr().out.splitlines()[-1]
+
+    assert summary("table2", "laptop", results_dir=COMMITTED.root) == "0 of 12 jobs to run."
+    assert summary("layers", "paper") == "2 of 2 jobs to run."
+    assert summary("table2", "paper").endswith("e+16 FLOPs on the official data.")
+
+
 def test_recorded_is_not_the_same_as_here(tmp_path):
     root, run, job = class_folders(tmp_path / "data/mine"), runner(), tiny_job(**PHOTOS)
     first = run.run(job)

@@ -65,7 +65,8 @@ def plan(choice: Choice, data_dir: Path | None = None, results_dir: Path | None 
         cost = flops(job)
         print(f"{states[job]:8} {f'{cost:.1e} FLOPs' if cost else 'not costed':>14}  {job.id}\n    {line}")
     total = sum(flops(job) or 0 for job in left)
-    print(f"{len(left)} of {len(lines)} jobs to run, {total:.1e} FLOPs on the official data.")
+    effort = f", {total:.1e} FLOPs on the official data" if total else ""
+    print(f"{len(left)} of {len(lines)} jobs to run{effort}.")
 
 
 def run(choice: Choice, launch: Launch, processes: int | None = None) -> None:
