@@ -20,7 +20,7 @@ from uvit.paper.verdicts import rank_difference, verdict
 from uvit.report.claims import CLAIMS, claims_table, judge
 from uvit.report.formats import Table
 from uvit.report.headline import BLOCK, headline
-from uvit.report.model_plots import layer_profiles
+from uvit.report.model_plots import layer_profiles, weight_densities
 from uvit.report.reproduce import NOTEBOOKS
 from uvit.report.runs import collect
 from uvit.report.study import Study
@@ -123,6 +123,15 @@ def test_a_figure_says_how_many_images_were_measured_and_describes_its_data_once
     assert all("models trained on CIFAR-100" in about for about in study.runs("table4").about)
 
 
+@pytest.mark.parametrize(
+    ("experiment", "draw", "missing"), [("layers", layer_profiles, "xvit"), ("figure3", weight_densities, "vit")]
+)
+def test_a_title_marks_the_model_that_was_not_run(tmp_path, experiment, draw, missing):
+    shutil.copytree(ROOT / "results/records", tmp_path / "records", ignore=shutil.ignore_patterns(f"*-{missing}-*"))
+    first, second = draw(Study(budget="laptop", results_dir=tmp_path).pair(experiment)).get_suptitle().split(" and ")
+    assert first.endswith("(not run)") and second.startswith("uViT") and "not run" not in second
+
+
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")
 def test_the_latex_compiles(tmp_path):
     awkward = Table("", pd.DataFrame({"Data": ["a", "[b] *", AWKWARD]})).latex()
@@ -155,6 +164,13 @@ def test_the_rule_for_verdicts(comparisons, word):
 
 def test_one_singular_value_is_a_tie():
     assert [rank_difference(ours, 0.375, 128) for ours in (0.383, 0.367, 0.391)] == [0, 0, 2]
+
+
+def test_a_finding_counts_one_singular_value_as_a_tie():
+    runs = Study(budget="laptop", results_dir=ROOT / "results").runs("table2")
+    extra = dict(zip(runs.index[runs.model == "uViT"], (3, 2, 1, 0, -1, -2), strict=True))
+    runs["rank_pre_head"] = [(30 + extra.get(run.Index, 0)) / run.job.model.embed_dim for run in runs.itertuples()]
+    assert "ahead of xViT in 2, and tied in 3, of the 6" in findings(runs, "rank_pre_head", "uViT", "xViT")
 
 
 def test_a_claim_waits_for_every_planned_seed(tmp_path):

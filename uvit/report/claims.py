@@ -9,9 +9,9 @@ import pandas as pd
 
 from uvit.paper.budgets import BUDGETS
 from uvit.paper.experiments import EXPERIMENTS
-from uvit.paper.verdicts import NEARLY, rank_difference, span_text, verdict
+from uvit.paper.verdicts import NEARLY, span_text, verdict
 from uvit.report.formats import Table
-from uvit.report.runs import METRICS, STALLED, paired, reported
+from uvit.report.runs import METRICS, STALLED, paired, paired_ranks, reported
 
 Comparisons = list[list[float]]
 
@@ -33,12 +33,7 @@ def _mask_margins(runs: pd.DataFrame) -> Comparisons:
 
 
 def _rank_leads(runs: pd.DataFrame, side: str) -> Comparisons:
-    """In singular values, of which there is one for each unit of width before the head, and each class after it."""
-    leads = []
-    for (data, _, shape), differences in paired(runs, f"rank_{side}_head", "uViT", "xViT").items():
-        columns = int(shape.split("x")[-1]) if side == "pre" else runs.classes[runs.data == data].max()
-        leads.append([float(rank_difference(difference, 0, columns)) for difference in differences])
-    return leads
+    return list(paired_ranks(runs, f"rank_{side}_head", "uViT", "xViT").values())
 
 
 def _spread_leads(runs: pd.DataFrame, ffn: bool) -> Comparisons:

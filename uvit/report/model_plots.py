@@ -32,6 +32,11 @@ def details(pair: pd.DataFrame, key: str) -> dict[str, Any]:
     return {run.model: run.record.details[key] for run in pair.itertuples() if run.record}
 
 
+def _names(pair: pd.DataFrame) -> str:
+    runs = pair.itertuples()
+    return " and ".join(f"{run.model} {run.shape}" + f" ({run.status})" * (run.status != "done") for run in runs)
+
+
 def attention_grid(pair: pd.DataFrame, images: Mapping[str, Tensor], maps: Mapping[str, Mapping[str, Any]]) -> Figure:
     """Each image beside each model's map. More than three images stand two to a row."""
     across = 2 if len(images) > 3 else 1
@@ -73,7 +78,7 @@ def weight_densities(pair: pd.DataFrame, layers: Sequence[int] = ()) -> Figure:
             if found:
                 axes.set_ylim(0, 1.55 * axes.get_ylim()[1])
                 axes.legend(title="mean, std", fontsize=6, title_fontsize=6, loc="upper right")
-    figure.suptitle(" and ".join(f"{run.model} {run.shape}" for run in pair.itertuples()), fontsize=9)
+    figure.suptitle(_names(pair), fontsize=9)
     return figure
 
 
@@ -91,7 +96,6 @@ def layer_profiles(pair: pd.DataFrame) -> Figure:
             axes.set_xticks(numbers)
         # On a tight axis a slight drift would look like collapse.
         finish(axes, xlabel="Layer", ylabel=label, ylim=(min(-0.05, axes.dataLim.y0), 1.05))
-    names = " and ".join(f"{run.model} {run.shape}" for run in pair.itertuples())
     counts = [record.metrics["evaluated"] for record in pair.record[pair.status == "done"]]
-    figure.suptitle(f"{names}, on {counts[0]} evaluation images" if counts else names, fontsize=9)
+    figure.suptitle(_names(pair) + (f", on {counts[0]} evaluation images" if counts else ""), fontsize=9)
     return figure

@@ -13,7 +13,7 @@ from uvit.jobs.kinds import Job, Train, Transfer
 from uvit.jobs.records import Record, Results
 from uvit.models.spec import ModelSpec, count_parameters
 from uvit.paper.experiments import Entry, Selection, entries
-from uvit.paper.verdicts import TINY_SAMPLE
+from uvit.paper.verdicts import TINY_SAMPLE, rank_difference
 
 METRICS = ("top1", "rank_pre_head", "rank_post_head", "pixel_acc", "miou", "map")
 METHODS = {"top1_linear_probe": "probe", "top1_fine_tune": "finetune"}
@@ -152,4 +152,13 @@ def paired(runs: pd.DataFrame, metric: str, model: str, baseline: str) -> dict[t
         ours, theirs = (rows[rows.model == name].set_index("seed")[metric] for name in (model, baseline))
         if len(ours):
             leads[setting] = (ours - theirs).dropna().tolist()
+    return leads
+
+
+def paired_ranks(runs: pd.DataFrame, metric: str, model: str, baseline: str) -> dict[tuple[str, str, str], list[float]]:
+    """As `paired`, in singular values: one for each unit of width before the head, and each class after it."""
+    leads = {}
+    for (data, method, shape), differences in paired(runs, metric, model, baseline).items():
+        columns = int(shape.split("x")[-1]) if metric == "rank_pre_head" else runs.classes[runs.data == data].max()
+        leads[data, method, shape] = [float(rank_difference(difference, 0, columns)) for difference in differences]
     return leads

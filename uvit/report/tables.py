@@ -9,7 +9,7 @@ from uvit.models.spec import count_macs
 from uvit.paper.budgets import BUDGETS, SCALES
 from uvit.paper.verdicts import interval_text, span_text
 from uvit.report.formats import Table
-from uvit.report.runs import SETTING, STALLED, paired, reported
+from uvit.report.runs import SETTING, STALLED, paired, paired_ranks, reported
 
 # Each metric's heading and decimals.
 HEADINGS = {
@@ -131,14 +131,17 @@ def findings(runs: pd.DataFrame, metric: str, model: str, baseline: str) -> str:
     found = [leads for leads in planned.values() if leads]
     if not found:
         return f"{start} no comparison of {model} with {baseline} has been run."
-    means, counts = [np.mean(leads) for leads in found], sorted({len(leads) for leads in found})
+    counts = sorted({len(leads) for leads in found})
     seeds = "one seed" if counts == [1] else f"{' or '.join(map(str, counts))} seeds"
     stalled = runs.stalled[~runs.tiny].sum()
     warning = f" Training stalled in {stalled} of the runs." if stalled else ""
     if len(planned) == 1:
-        lead = f"{means[0]:+.{places}f} {interval_text(found[0], places)}".strip()
+        lead = f"{np.mean(found[0]):+.{places}f} {interval_text(found[0], places)}".strip()
         return f"{start} the lead of {model} over {baseline} is {lead}, from {seeds}.{warning}"
+    judged = paired_ranks(runs[~runs.tiny], metric, model, baseline) if metric.startswith("rank") else planned
+    means = [float(np.mean(leads)) for leads in judged.values() if leads]
+    ahead = f"{sum(mean > 0 for mean in means)}" + f", and tied in {means.count(0)}," * (0 in means)
     return (
-        f"{start} {model} is ahead of {baseline} in {sum(mean > 0 for mean in means)} of the {len(means)} comparisons "
+        f"{start} {model} is ahead of {baseline} in {ahead} of the {len(means)} comparisons "
         f"run ({len(planned)} planned), with {seeds} each. Its lead is {span_text(found, places)}.{warning}"
     )
