@@ -82,7 +82,7 @@ BUDGETS = {
     ),
     "paper": Budget(
         name="paper",
-        caveat="The paper's own models, data and recipes.",
+        caveat="The paper's own models and recipes.",
         vit=VIT_SHAPES,
         uvit=UVIT_SHAPES,
         toy_shapes=TOY_SHAPES,
