@@ -1,4 +1,4 @@
-"""Linear layers that train through oneDNN. torch's default, MKL, runs AMD's CPUs at less than half their speed."""
+"""Linear layers that train through oneDNN. torch's default, MKL, runs AMD's AVX-512 CPUs at half their speed."""
 
 from typing import Any
 
@@ -36,6 +36,11 @@ def linear(layer: nn.Linear, x: Tensor, rows: slice = slice(None)) -> Tensor:
 class OneDnnLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return linear(self, input)
+
+
+def onednn_pays(cpu_name: str) -> bool:
+    """On an AMD CPU that has only AVX2, the default is the faster."""
+    return "AMD" in cpu_name and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def use_onednn(module: nn.Module) -> None:

@@ -15,7 +15,7 @@ from uvit.data.mixing import mix
 from uvit.data.randomness import Stream, random_bits
 from uvit.errors import require
 from uvit.models.dropout import set_dropout
-from uvit.models.linear import use_onednn
+from uvit.models.linear import onednn_pays, use_onednn
 from uvit.training.machine import Machine
 from uvit.training.recipes import Recipe
 
@@ -43,7 +43,7 @@ class Stepper:
         self.precision = machine.precision(recipe.precision)
 
         set_dropout(model, recipe.dropout)
-        if machine.device.type == "cpu" and "AMD" in machine.hardware():
+        if machine.device.type == "cpu" and onednn_pays(machine.hardware()):
             use_onednn(model.blocks)
         model.set_grad_checkpointing(machine.runtime.grad_checkpointing)
         self.model = model.to(machine.device)
