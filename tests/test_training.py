@@ -16,6 +16,7 @@ from uvit.data.catalogue import open_data
 from uvit.data.mixing import mix
 from uvit.errors import UvitError
 from uvit.jobs.train import prepare
+from uvit.models.linear import OneDnnLinear
 from uvit.paper.options import PretrainOptions
 from uvit.training.checkpoints import Checkpoints, read_checkpoint
 from uvit.training.recipes import RECIPES
@@ -76,6 +77,19 @@ def test_a_loss_scaler_changes_nothing_and_its_state_is_saved():
     torch.testing.assert_close(list(scaled.steps(0, 4)), list(plain.steps(0, 4)))
     resumed.load_state(scaled.state())
     assert resumed.scaler.get_scale() == 65536 * 4
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs training on the CPU")
+@pytest.mark.parametrize(
+    ("cpu", "capability", "switched"),
+    [("AMD EPYC", "AVX512", True), ("AMD EPYC", "AVX2", False), ("Intel(R) Xeon(R)", "AVX512", False)],
+)
+def test_onednn_is_chosen_only_where_it_pays(monkeypatch, cpu, capability, switched):
+    machine = runner().machine
+    monkeypatch.setattr(machine, "hardware", lambda: cpu)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    model = prepare(tiny_job(), open_data("digits", None), machine).model
+    assert isinstance(model.blocks[0].attn.qkv, OneDnnLinear) == switched
 
 
 def test_a_step_with_a_non_finite_gradient_is_skipped():
