@@ -39,7 +39,7 @@ class OneDnnLinear(nn.Linear):
 
 
 def onednn_pays(cpu_name: str) -> bool:
-    """On an AMD CPU that has only AVX2, the default is the faster."""
+    """On an AMD CPU that has only AVX2, the default is at least as fast."""
     return "AMD" in cpu_name and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
