@@ -11,7 +11,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 import uvit
-from uvit.models.architectures import ARCHITECTURES
+from uvit.models.architectures import ARCHITECTURES, Transformer
 from uvit.models.dropout import CheapDropout, set_dropout
 from uvit.models.linear import use_onednn
 from uvit.models.spec import ModelSpec, count_macs, count_parameters, match_parameters
@@ -241,3 +241,21 @@ def test_onednn_gives_the_plain_outputs_and_gradients(arch, checkpointing):
     for output in outputs:
         output.square().sum().backward()
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (plain, fast)))
+
+
+@pytest.mark.parametrize("arch", ["uvit", "xvit", "vit"])
+def test_bf16_on_a_cpu_follows_fp32(arch):
+    """Weights large enough for attention to be far from uniform, so that a wrong scale or axis would show."""
+    torch.manual_seed(0)
+    model = Transformer(arch, img_size=16, patch_size=4, embed_dim=32, depth=3, num_heads=2, num_classes=5).train()
+    for block in model.blocks:
+        torch.nn.init.normal_(block.attn.qkv.weight, std=0.2)
+        torch.nn.init.normal_(block.attn.proj.weight, std=0.1)
+    images, outcomes = torch.randn(8, 3, 16, 16), []
+    for half in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            logits = model(images).float()
+        gradients = torch.autograd.grad(logits.square().sum(), [block.attn.qkv.weight for block in model.blocks])
+        outcomes.append([logits.detach(), *gradients])
+    for exact, rounded in zip(*outcomes, strict=True):
+        assert 0 < (rounded - exact).norm() / exact.norm() < 0.05

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from timm.layers import Attention
 from timm.models.vision_transformer import Block
@@ -38,11 +39,23 @@ def attend(
         v = attn.act(v)
     q, k, v = (part.unflatten(-1, (attn.num_heads, -1)).transpose(1, 2) for part in (q, k, v))
     dropout = attn.attn_drop.p if attn.training else 0.0
-    mixed = F.scaled_dot_product_attention(attn.q_norm(q), attn.k_norm(k), v, attn_mask, dropout, is_causal)
+    q, k = attn.q_norm(q), attn.k_norm(k)
+    if q.is_cpu and q.dtype == torch.bfloat16 and attn_mask is None and not (dropout or is_causal):
+        mixed = _unfused_attention(q, k, v)
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask, dropout, is_causal)
     mixed = mixed.transpose(1, 2).flatten(2)
     if isinstance(attn, AttenFeed) and attn.act_after:
         mixed = attn.act(mixed)
     return attn.proj_drop(attn.proj(attn.norm(mixed)))
+
+
+def _unfused_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """In bf16 on a CPU, torch's fused kernel takes several times as long as these three steps."""
+    images_and_heads = q.shape[:2]
+    q, k, v = (part.flatten(0, 1) for part in (q, k, v))
+    scores = torch.baddbmm(q.new_zeros(()), q, k.mT, beta=0, alpha=q.shape[-1] ** -0.5)
+    return torch.bmm(scores.softmax(-1), v).unflatten(0, images_and_heads)
 
 
 class UnifiedBlock(Block):

@@ -1,5 +1,6 @@
 """Accuracy and effective rank on the evaluation set."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,13 +15,16 @@ MAX_RANK_COLUMNS = 2048
 
 @torch.no_grad()
 def evaluate(stepper: Stepper, ranks: bool = False) -> tuple[dict[str, float], dict[str, Any]]:
-    """Metrics, and with `ranks` also the singular values behind the two ranks. Each image counts once."""
+    """Metrics, and with `ranks` also the singular values behind the two ranks. Each image counts once.
+
+    `ranks` also means fp32, so that a record describes the saved weights whatever precision trained them.
+    """
     model, feed, machine = stepper.model.eval(), stepper.feed, stepper.machine
     widths = {"pre_head": model.embed_dim, "post_head": model.num_classes} if ranks else {}
     sums = {name: moments(torch.empty(0, width)) for name, width in widths.items() if width <= MAX_RANK_COLUMNS}
     totals = torch.zeros(3, device=machine.device)
     for images, labels in feed.plain(feed.data.test, stepper.micro_batch, machine.rank, machine.ranks):
-        with stepper.autocast():
+        with nullcontext() if ranks else stepper.autocast():
             features = model.forward_head(model.forward_features(images), pre_logits=True)
             logits = model.head(features).float()
         totals[0] += len(labels)
