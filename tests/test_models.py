@@ -259,3 +259,17 @@ def test_bf16_on_a_cpu_follows_fp32(arch):
         outcomes.append([logits.detach(), *gradients])
     for exact, rounded in zip(*outcomes, strict=True):
         assert 0 < (rounded - exact).norm() / exact.norm() < 0.05
+
+
+def test_compiled_dropout_draws_a_new_mask_for_each_use_and_keeps_it_for_the_gradient():
+    dropout = CheapDropout(0.25)
+    twice = torch.compile(lambda x: torch.stack([dropout(x), dropout(x)]), backend="aot_eager", fullgraph=True)
+    ones = torch.ones(40_001, requires_grad=True)
+    torch.manual_seed(0)
+    first, second = twice(ones), twice(ones)
+    kept = torch.cat([first, second]).detach() > 0
+    assert kept.float().mean(1).tolist() == pytest.approx([0.75] * 4, abs=0.01)
+    assert (torch.corrcoef(kept.float()) - torch.eye(4)).abs().max() < 0.02
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), ones)[0], first.detach().sum(0))
+    torch.manual_seed(0)
+    assert torch.equal(twice(ones), first)

@@ -10,18 +10,26 @@ PLACES = ("pos_drop", "proj_drop", "drop2")
 LEVELS = 2**16
 
 
+@torch.library.custom_op("uvit::kept_units", mutates_args=())
+def _kept_units(seed: Tensor, count: int, dropped: int) -> Tensor:
+    """Ones and zeros. As an operator it survives torch.compile, whose own random numbers are slow on a CPU."""
+    bits = np.random.SFC64(int(seed)).random_raw(count // 4 + 1).view(np.uint16)[:count]
+    return torch.from_numpy((bits >= dropped).view(np.uint8))
+
+
+_kept_units.register_fake(lambda seed, count, dropped: seed.new_empty(count, dtype=torch.uint8))
+
+
 class CheapDropout(nn.Dropout):
     """Dropout from 16 random bits a unit, so the rate is rounded to a multiple of 1/65536."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not (self.training and 0 < self.p < 1 and input.is_cpu) or torch.compiler.is_compiling():
+        if not (self.training and 0 < self.p < 1 and input.is_cpu):
             return super().forward(input)
-        # Seeding from torch's generator keeps manual_seed and gradient checkpointing in force.
-        source = np.random.SFC64(int(torch.randint(2**62, ())))
-        bits = source.random_raw(input.numel() // 4 + 1).view(np.uint16)[: input.numel()]
         dropped = min(round(self.p * LEVELS), LEVELS - 1)
-        mask = torch.from_numpy((bits >= dropped).view(np.uint8)).to(input.dtype).mul_(LEVELS / (LEVELS - dropped))
-        return input * mask.view(input.shape)
+        # Seeding from torch's generator keeps manual_seed and gradient checkpointing in force.
+        kept = _kept_units(torch.randint(2**62, ()), input.numel(), dropped)
+        return input * kept.to(input.dtype).mul_(LEVELS / (LEVELS - dropped)).view(input.shape)
 
 
 def set_dropout(model: VisionTransformer, rate: float) -> None:
