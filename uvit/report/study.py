@@ -101,7 +101,8 @@ class Study:
         """Those that fill the cells marked "not run"."""
         waiting = dict.fromkeys(runs.job[runs.status == "not run"])
         if lines := "\n".join(command(job, runs.attrs["experiment"], self.flags) for job in waiting):
-            summary = f"Not run at the {runs.attrs['budget']} budget: {len(waiting)} jobs. Their commands:"
+            jobs = "1 job. Its command" if len(waiting) == 1 else f"{len(waiting)} jobs. Their commands"
+            summary = f"Not run at the {runs.attrs['budget']} budget: {jobs}:"
             markup = f"<details><summary>{summary}</summary><pre>{html.escape(lines)}</pre></details>"
             display({"text/plain": f"{summary}\n{lines}", "text/html": markup}, raw=True)
 
