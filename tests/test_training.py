@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from harness import PHOTOS, SAMPLES, class_folders, put, runner, tiny_job, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torchvision.transforms.v2 import functional as TF
 
 import uvit
 from uvit.data.catalogue import open_data
@@ -215,9 +216,15 @@ def test_tensorboard_and_the_fp16_notice(tmp_path, capsys):
     assert events.Scalars("top1")[-1].value == pytest.approx(record.metrics["top1"])
 
 
-def test_bf16_learns():
+def test_bf16_learns_and_its_weights_are_scored_in_fp32(tmp_path):
     record = runner(precision="bf16").run(tiny_job(epochs=3))
     assert record.run["precision"] == "bf16" and record.history[-1]["loss"] < record.history[0]["loss"] - 0.1
+    (path,) = tmp_path.glob("results/checkpoints/*/model.safetensors")
+    model, test = uvit.load_model(path), open_data("digits", None).test
+    pixels = torch.stack([test.image(index) for index in range(len(test))]) / 255
+    with torch.no_grad():
+        logits = model(TF.normalize(pixels, model.pretrained_cfg["mean"], model.pretrained_cfg["std"]))
+    assert float(F.cross_entropy(logits, test.labels)) == pytest.approx(record.metrics["loss"], abs=2e-6)
 
 
 def test_a_checkpoint_of_format_1_resumes():
