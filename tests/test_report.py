@@ -32,7 +32,7 @@ AWKWARD = r"=my_set & 50% $x$ <b>#1</b> \input{a}, [é] ~^--"
 SMALL = {("ViT", 0): 30.0, ("ViT", 1): 31.0, ("ViT", 2): 29.5, ("uViT", 0): 33.0, ("uViT", 1): 33.5, ("uViT", 2): 33.0}
 
 
-def invent(folder, scores, budget="laptop", dataset="cifar100", copy="a", images=50_000, losses=None):
+def invent(folder, scores, budget="laptop", dataset="cifar100", copy="a", images=50_000, losses=None, halves=None):
     """Made-up records of Table 5's smallest pair. None is a diverged run."""
     results = Results(folder)
     chosen = Selection(BUDGETS[budget], results, ("small",), (dataset,), tuple({seed for _, seed in scores}))
@@ -43,7 +43,8 @@ def invent(folder, scores, budget="laptop", dataset="cifar100", copy="a", images
             outcome["history"] = [{"loss": loss} for loss in (losses or {}).get(key, ())]
             facts = data | {"train_images": images, "eval_images": 10_000}
             name = results.free_name(entry.job, copy * 8)
-            job = {"id": entry.job.id, "job": entry.job.description(), "run": {"finished": name}}
+            run = {"finished": name, "precision": (halves or {}).get(key, "fp32")}
+            job = {"id": entry.job.id, "job": entry.job.description(), "run": run}
             results.write(Record(name=name, data=facts, **job, **outcome), published=False)
     return collect("table5", Selection(BUDGETS[budget], results, datasets=(dataset,)))
 
@@ -75,6 +76,19 @@ def test_copies_of_the_data_are_never_paired_and_no_seed_is_dropped(tmp_path):
         ("CIFAR-100† (tiny sample) bbbbbbbb", "40.00"),
     ]
     assert "Lead over ViT" not in rows[0]
+
+
+@pytest.mark.parametrize(
+    ("scores", "halves", "said"),
+    [
+        ({}, {}, []),
+        (SMALL, {}, []),
+        (SMALL, {("uViT", 0): "bf16", ("uViT", 1): "bf16"}, ["Trained in bf16: uViT 6x4x40 on CIFAR-100†."]),
+    ],
+)
+def test_a_table_names_what_was_not_trained_in_fp32(tmp_path, scores, halves, said):
+    table = budget_table("", invent(tmp_path, scores, halves=halves), ["top1"], "ViT")
+    assert [note for note in table.notes if note.startswith("Trained in")] == said
 
 
 def test_reported_and_measured_stand_apart(tmp_path):

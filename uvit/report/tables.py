@@ -75,6 +75,15 @@ def measured_rows(
     return pd.DataFrame(rows)
 
 
+def _precision_notes(runs: pd.DataFrame) -> list[str]:
+    """A table travels without its records, so it names the runs that were not in fp32."""
+    names: dict[str, list[str]] = {}
+    for run in runs.itertuples():
+        if run.record and (precision := run.record.run.get("precision", "fp32")) != "fp32":
+            names.setdefault(precision, []).append(f"{run.model} {run.shape} on {run.data}")
+    return [f"Trained in {precision}: {'; '.join(dict.fromkeys(each))}." for precision, each in names.items()]
+
+
 def table_of(caption: str, cells: pd.DataFrame, runs: pd.DataFrame) -> Table:
     """`cells` without its empty columns, and with the notes that `runs` call for."""
     budget, cells = BUDGETS[runs.attrs["budget"]], cells.drop(columns="group", errors="ignore")
@@ -83,7 +92,7 @@ def table_of(caption: str, cells: pd.DataFrame, runs: pd.DataFrame) -> Table:
     notes += ["Shape is layers x heads x width." + " Top-1 is in percent." * any("Top-1" in name for name in cells)]
     if any(name.startswith("Lead") for name in cells):
         notes[-1] += " A lead is the mean difference between runs of one seed. One seed gets no SD and no t interval."
-    notes += [STALLED] * ("Stalled" in cells)
+    notes += _precision_notes(runs) + [STALLED] * ("Stalled" in cells)
     if "Rate" in cells and cells["Rate"].str.contains("edge").any():
         notes += ["(edge): the best held-out rate was at an end of its grid, so a better one may lie beyond."]
     return Table(f"{caption} Budget: {budget.name}. {budget.caveat}", cells, notes)
