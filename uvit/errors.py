@@ -1,6 +1,7 @@
 """Errors that the user can put right, and that the scripts show without a traceback."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 
 class UvitError(ValueError):
@@ -31,3 +32,11 @@ def require_choice(name: str, value: object, valid: Collection[str]) -> None:
 def require_within(name: str, value: float | None, least: float, most: float) -> None:
     """None passes, and NaN does not."""
     require(value is None or least <= value <= most, f"{name} must be from {least:,} to {most:,}, not {value}")
+
+
+def raising(loader: Iterable[Any]) -> Iterator[Any]:
+    """A DataLoader would bury a worker's error in a traceback, so workers return theirs, and it is raised here."""
+    for loaded in loader:
+        if isinstance(loaded, UvitError):
+            raise loaded
+        yield loaded

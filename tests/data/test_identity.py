@@ -1,5 +1,7 @@
+import errno
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -85,3 +87,18 @@ def test_a_name_and_a_path_find_the_same_folder(tmp_path, monkeypatch):
     for given in ("pets", "pets/", "./pets", "data/pets", str(tmp_path / "data/pets")):
         assert locate(given, tmp_path / "data") == ("pets", tmp_path / "data")
     assert locate(str(tmp_path / "data/pets"), tmp_path / "other") == ("pets", tmp_path / "data")
+
+
+def test_a_failing_disk_is_an_error_and_is_not_remembered_as_a_corrupt_image(tmp_path, monkeypatch):
+    monkeypatch.setattr(digests, "CHUNK", 2)
+    flaky, read_bytes = class_folders(tmp_path / "mine") / "train/red/2.png", Path.read_bytes
+
+    def failing(path):
+        if path == flaky:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return read_bytes(path)
+
+    with monkeypatch.context() as patch, pytest.raises(UvitError, match=r"^train/red/2\.png cannot be read: [^\n]*$"):
+        patch.setattr(Path, "read_bytes", failing)
+        open_data("mine", tmp_path)
+    assert len(open_data("mine", tmp_path).train) == 24

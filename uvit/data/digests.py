@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from uvit import locations
 from uvit.data.splits import Split
-from uvit.errors import BadImage
+from uvit.errors import BadImage, UvitError, raising
 from uvit.resources import WORKER_START, available_cores
 from uvit.storage import locked, write_atomically
 
@@ -37,7 +37,7 @@ class _Chunks(Dataset):
     def __init__(self, split: Split) -> None:
         self.split = split
 
-    def __getitem__(self, start: int) -> tuple[bytes, dict[str, str]]:
+    def __getitem__(self, start: int) -> tuple[bytes, dict[str, str]] | UvitError:
         digests, errors = [], {}
         for index in range(start, min(start + CHUNK, len(self.split))):
             try:
@@ -45,6 +45,8 @@ class _Chunks(Dataset):
             except BadImage as error:
                 digests.append(bytes(16))
                 errors[str(index)] = str(error)
+            except UvitError as error:
+                return error
         return b"".join(digests), errors
 
 
@@ -55,7 +57,7 @@ def _read(splits: list[Split]) -> Digests:
         workers = min(available_cores(), len(starts) // 10) if split.state else 0
         context = WORKER_START if workers else None
         loader = DataLoader(_Chunks(split), None, sampler=starts, num_workers=workers, multiprocessing_context=context)
-        chunks = list(tqdm(loader, "Reading every image once", delay=10, leave=False, mininterval=5))
+        chunks = list(raising(tqdm(loader, "Reading every image once", delay=10, leave=False, mininterval=5)))
         digests.append(np.frombuffer(b"".join(chunk for chunk, _ in chunks), "S16"))
         errors.append({index: error for _, found in chunks for index, error in found.items()})
         for buffer in split.stored_content():

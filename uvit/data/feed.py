@@ -20,7 +20,7 @@ from uvit.data.images import Crop, centre_square
 from uvit.data.photo_augment import PHOTO_DRAWS, DeitAugment, crop_box
 from uvit.data.randomness import Stream, permutation, uniforms
 from uvit.data.splits import Data, Split
-from uvit.errors import UvitError, require
+from uvit.errors import UvitError, raising, require
 from uvit.resources import WORKER_START, require_memory
 
 Batch = tuple[Tensor, Tensor]
@@ -48,7 +48,7 @@ def normalise(images: Tensor, statistics: Statistics) -> Tensor:
 
 
 class _Decoding(Dataset):
-    """One item is one micro-batch. An error is returned, since a DataLoader would bury it in a traceback."""
+    """One item is one micro-batch."""
 
     def __init__(self, data: Data, settings: Augmentation, size: int, statistics: Statistics) -> None:
         self.splits, self.settings, self.size = (data.train, data.test), settings, size
@@ -132,9 +132,7 @@ class Feed:
 
     def _decoded(self, items: list[Item]) -> Iterator[Batch]:
         self.items[:] = items
-        for loaded in self.loader:
-            if isinstance(loaded, UvitError):
-                raise loaded
+        for loaded in raising(self.loader):
             images, labels = (tensor.to(self.device, non_blocking=True) for tensor in loaded[:2])
             images = images.permute(0, 3, 1, 2)
             if loaded[2] is not None and self.settings.crop == "resized":

@@ -14,7 +14,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 from torchvision.transforms.v2 import functional as TF
 
-from uvit.errors import BadImage, require
+from uvit.errors import BadImage, UvitError, require
 
 MAX_PIXELS = 100_000_000
 EXTENSIONS = (
@@ -49,6 +49,9 @@ def decode(source: Path | bytes, name: str, crop: Crop | None = None, upright: b
     """A (3, H, W) uint8 tensor, whatever the extension says. `upright` applies a camera's orientation tag."""
     try:
         content = source.read_bytes() if isinstance(source, Path) else source
+    except OSError as error:  # the disk's fault, which may pass: the image is not known to be corrupt
+        raise UvitError(f"{name} cannot be read: {error.strerror}") from error
+    try:
         with warnings.catch_warnings(action="ignore"):  # Pillow's own size warning, and odd EXIF blocks
             image: Image.Image = Image.open(io.BytesIO(content))
             if image.width * image.height > MAX_PIXELS:
