@@ -77,14 +77,6 @@ def _candidates(name: str, data_dir: Path) -> list[Path]:
     return [data_dir / each for each in names] + ([data_dir] if signed or data_dir.name in names else [])
 
 
-def _text_file(name: str, data_dir: Path) -> Path | None:
-    return next(filter(Path.is_file, (folder / "input.txt" for folder in _candidates(name, data_dir))), None)
-
-
-def is_text(name: str, data_dir: Path) -> bool:
-    return CATALOGUE[name].text if name in CATALOGUE else _text_file(name, data_dir) is not None
-
-
 def _find(name: str, data_dir: Path) -> tuple[Stored, Path] | None:
     folders = _candidates(name, data_dir)
     for folder in [*folders, data_dir] if name in OFFICIAL else []:
@@ -112,10 +104,12 @@ def open_data(name: str, data_dir: Path) -> Data | Text:
     if name in BUNDLED and not (data_dir / name).is_dir():
         return _bundled(name)
     facts = None if name in BUNDLED else CATALOGUE.get(name)
+    text_file = next(filter(Path.is_file, (folder / "input.txt" for folder in _candidates(name, data_dir))), None)
+    is_text = CATALOGUE[name].text if name in CATALOGUE else text_file is not None
     data: Data | Text
-    if is_text(name, data_dir) and (file := _text_file(name, data_dir)):
-        data = read_text(name, file)
-    elif not is_text(name, data_dir) and (found := _find(name, data_dir)):
+    if is_text and text_file:
+        data = read_text(name, text_file)
+    elif not is_text and (found := _find(name, data_dir)):
         stored, folder = found
         require(len(stored.classes) > 1, f"{folder} needs at least two classes")
         if facts:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from uvit import locations
-from uvit.data.catalogue import CATALOGUE, is_text, open_data
+from uvit.data.catalogue import CATALOGUE, open_data
 from uvit.data.masks import Masks
 from uvit.data.splits import Data
 from uvit.data.text import Text
@@ -20,28 +20,32 @@ class Workspace:
         self.data_dir, self.results = locations.data_dir(data_dir), Results(locations.results_dir(results_dir))
         self._facts: dict[tuple, Facts | UvitError] = {}
 
+    def _read(self, name: str, folder: Path | None, masks: bool) -> Data | Text | Masks:
+        data = (Masks if masks else open_data)(name, folder or self.data_dir)
+        self._facts[name, folder, masks] = data.facts
+        return data
+
+    def _remembered(self, name: str, folder: Path | None, masks: bool = False) -> Facts:
+        if (key := (name, folder, masks)) not in self._facts:
+            try:
+                self._read(*key)
+            except UvitError as error:
+                self._facts[key] = error
+        if isinstance(known := self._facts[key], UvitError):
+            raise known
+        return known
+
     def open(self, job: Job) -> Data | Text | Masks | None:
         """A job's own data, as it is now."""
         if job.dataset is None:
             return None
-        data = (Masks if job.kind == "masks" else open_data)(job.dataset, job.folder or self.data_dir)
-        self._facts[job.dataset, job.folder, job.kind == "masks"] = data.facts
-        wants_text = bool(job.spec and job.spec.context)
-        require(
-            isinstance(data, Text) == wants_text, f"{job.dataset} does not hold {'text' if wants_text else 'images'}"
-        )
+        data = self._read(job.dataset, job.folder, job.kind == "masks")
+        wanted = "text" if job.spec and job.spec.context else "images"
+        require(isinstance(data, Text) == (wanted == "text"), f"{job.dataset} does not hold {wanted}")
         return data
 
     def facts(self, job: Job) -> Facts | None:
-        key = job.dataset, job.folder, job.kind == "masks"
-        if job.dataset and key not in self._facts:
-            try:
-                self.open(job)
-            except UvitError as error:
-                self._facts[key] = error
-        if isinstance(known := self._facts.get(key), UvitError):
-            raise known
-        return known
+        return self._remembered(job.dataset, job.folder, job.kind == "masks") if job.dataset else None
 
     def has_data(self, job: Job) -> bool:
         try:
@@ -64,14 +68,11 @@ class Workspace:
 
     def describe(self, name: str, folder: Path | None = None) -> tuple[int, bool]:
         """A data set's number of classes, and whether it is text: by the catalogue, its files, or else its records."""
-        folder = folder or self.data_dir
         if name in CATALOGUE:
             return CATALOGUE[name].classes, CATALOGUE[name].text
         with suppress(MissingData):
-            key = name, None if folder == self.data_dir else folder, False
-            if not isinstance(facts := self._facts.get(key), dict):
-                facts = self._facts[key] = open_data(name, folder).facts
-            return facts["classes"], is_text(name, folder)
+            facts = self._remembered(name, folder)
+            return facts["classes"], facts["layout"] == "text"
         for path in self.results.paths("train-"):
             with suppress(UvitError):
                 if (recorded := read_record(path).data)["name"] == name:

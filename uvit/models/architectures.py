@@ -19,16 +19,20 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
 }
 
 
+def require_trusted(arch: str, is_named: bool) -> None:
+    """`arch` may come from a file's metadata, and no code is imported on a file's word."""
+    require(
+        arch in ARCHITECTURES or is_named,
+        f"This model is built of the block {arch!r}. If you trust that code, name it: load_model(..., "
+        f"arch={arch!r}), --arch beside --weights, or block_fn= for timm.",
+    )
+
+
 class Transformer(VisionTransformer):
     """A VisionTransformer of one of our architectures. `pre_logits` gives the toy head and initialisation."""
 
     def __init__(self, arch: str = "uvit", pre_logits: bool = False, norm_eps: float = 1e-6, **kwargs: Any) -> None:
-        # `arch` may come from a file's metadata, so nothing is imported here.
-        require(
-            arch in ARCHITECTURES or "block_fn" in kwargs,
-            f"This model is built of the block {arch!r}. If you trust that code, name it: load_model(..., "
-            f"arch={arch!r}), --arch beside --weights, or block_fn= for timm.",
-        )
+        require_trusted(arch, is_named="block_fn" in kwargs)
         super().__init__(**{"norm_layer": partial(LayerNorm, eps=norm_eps), **ARCHITECTURES.get(arch, {}), **kwargs})
         self.tanh_head = pre_logits
         if pre_logits:

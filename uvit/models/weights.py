@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save
 from timm.models import is_model, model_entrypoint
 
 from uvit.errors import UvitError, require
-from uvit.models.architectures import ARCHITECTURES
+from uvit.models.architectures import ARCHITECTURES, require_trusted
 from uvit.models.registry import ANY_SHAPE
 from uvit.models.spec import ModelSpec
 from uvit.models.transformers_format import timm_config, timm_tensors
@@ -86,11 +86,8 @@ def _build(config: dict[str, Any], arch: str | None) -> Any:
     arguments = dict(config.get("model_args", {}))
     stored = arguments.get("arch")
     require(arch in (None, stored), f"These weights are of {stored or 'another model'}, not of {arch}")
-    require(
-        stored in (None, arch, *ARCHITECTURES),
-        f"These weights are of the block {stored!r}. If you trust that code, name it: "
-        f"load_model(..., arch={stored!r}), or --arch beside --weights.",
-    )
+    if stored is not None:
+        require_trusted(stored, is_named=stored == arch)
     names = {key: config[key] for key in ("num_classes", "label_names") if key in config}
     if "context" in arguments:
         model = ModelSpec(**arguments).build(config["num_classes"])
