@@ -1,5 +1,7 @@
+from dataclasses import replace
+
 import pytest
-from harness import ROOT, asked, class_folders, tiny_job
+from harness import ROOT, asked, class_folders, runs_of, tiny_job
 
 from uvit.errors import UvitError
 from uvit.jobs.job import describe
@@ -64,6 +66,13 @@ def test_the_papers_table5_run():
     assert asked(TransferOptions, budget="paper", method="finetune").recipe.precision == "fp16"
 
 
+def test_a_single_laptop_run_takes_the_rate_that_its_models_sweep_chose():
+    tuned = runs_of(results=ROOT / "results", datasets=("cifar100",)).query("copy == 0 and seed == 0")
+    assert tuned.rate_from.tolist() == ["sweep"] * 6 and not tuned.failed.any()
+    for run in tuned.itertuples():
+        assert asked(budget="laptop", arch=run.job.model.arch, scale=run.group).id == run.record.id
+
+
 def test_a_path_asks_for_the_same_job_as_a_name(tmp_path):
     root = class_folders(tmp_path / "data/pets")
     jobs = [tiny_job(dataset=given) for given in ("pets", "pets/", str(root))]
@@ -94,6 +103,13 @@ def test_a_comparison_matches_the_first_model_on_the_real_classes_and_gives_all_
         size = sum(parameter.numel() for parameter in entry.job.model.build(200).parameters())
         assert size == pytest.approx(count_parameters(first.job.model, 200), rel=0.05)
         assert (entry.rates, entry.seeds, entry.job.recipe) == (first.rates, first.seeds, first.job.recipe)
+
+
+def test_models_with_rates_of_their_own_are_still_swept_alike():
+    chosen = Selection(BUDGETS["laptop"], Workspace(), archs=("uvit", "vit", "xvit"))
+    listed = entries("compare", chosen) + entries("compare", replace(chosen, archs=("vit", "uvit")))
+    assert len({entry.job.recipe.lr for entry in listed}) > 1
+    assert {entry.rates for entry in listed} == {(2e-3, 4e-3, 8e-3)}
 
 
 def test_every_committed_record_is_shown_by_an_experiment_and_names_its_code():

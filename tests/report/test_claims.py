@@ -98,7 +98,7 @@ def test_masks_are_not_testable_while_a_blob_beats_every_model():
 def tune(model, validation, finals, experiment="controls"):
     for lr, top1 in {2e-3: validation - 1, 4e-3: validation, 8e-3: validation - 1}.items():
         invent({(model, 0): top1}, experiment, lr=lr, holdout=0.1, scales=())
-    invent({(model, seed): top1 for seed, top1 in enumerate(finals)}, experiment, scales=())
+    invent({(model, seed): top1 for seed, top1 in enumerate(finals)}, experiment, lr=4e-3, scales=())
 
 
 def test_the_best_rival_is_picked_on_the_validation_split_once_all_are_tuned():

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 
 import pandas as pd
 import pytest
-from harness import ROOT, invent, pair_of, put, runs_of
+from harness import ROOT, asked, invent, pair_of, put, runs_of
 from scipy import stats
 
 from uvit.report import Study, Table, finding, lead_against_size, learning_curves, results_table, weight_densities
@@ -57,6 +57,15 @@ def test_a_rate_chosen_on_one_copy_is_not_applied_to_another():
     assert [(row["Data"], row["Learning rate"], row["Rate from"], row["Top-1"]) for row in rows] == [
         ("CIFAR-100† aaaaaaaa", "0.008", "sweep", "30.00"),
         ("CIFAR-100† bbbbbbbb", "0.004", "preset", "20.00"),
+    ]
+
+
+def test_single_runs_stand_in_until_there_is_a_sweep():
+    invent(SCORES)
+    vit, uvit = rows_of(runs_of(scales=("small",), datasets=("cifar100",)))
+    single = [asked(budget="laptop", scale="small", arch=arch).recipe.lr for arch in ("vit", "uvit")]
+    assert [(float(row["Learning rate"]), row["Rate from"], row["Seeds"]) for row in (vit, uvit)] == [
+        (rate, "preset", "3") for rate in single
     ]
 
 

@@ -49,7 +49,8 @@ class Options:
         if weights:
             return External.at(weights, self.arch)
         chosen: dict[str, Any] = {"budget": budget.name, "scale": self.scale or budget.control_scale}
-        return PretrainOptions(arch=self.arch, dataset=dataset, seed=self.seed, **chosen).job(workspace)
+        options = PretrainOptions(arch=self.arch, dataset=dataset, seed=self.seed, lr=budget.shared_rate, **chosen)
+        return options.job(workspace)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +102,7 @@ class PretrainOptions(ScheduleOptions):
         is_toy = not is_text and (has_own_shape or (self.scale is None and (budget.name, name) == ("paper", "toy")))
         scale = None if is_toy else self.scale or budget.control_scale
 
-        preset = presets.lookup(name, dataset, scale)
+        preset = presets.lookup(name, dataset, self._family, scale)
         recipe = replace(
             self._rescheduled(preset.recipe),
             **_given(lr=self.lr, warmup_steps=self.warmup_steps, schedule_epochs=self.schedule_epochs),
@@ -111,6 +112,11 @@ class PretrainOptions(ScheduleOptions):
         model = self._model(budget, preset, scale, classes, tanh_head=is_toy and name not in ("large", "deit"))
         data = {"dataset": dataset, "folder": folder, "holdout": self.holdout}
         return self._job(budget, kind="train", model=model, recipe=recipe, **data)
+
+    @property
+    def _family(self) -> str:
+        """Whose shapes and learning rates the architecture takes."""
+        return "vit" if self.arch in ("vit", "vit-gelu") else "uvit"
 
     def _budget(self, dataset: str | None) -> Budget:
         if self.recipe and not self.budget:
@@ -128,7 +134,7 @@ class PretrainOptions(ScheduleOptions):
             shared["qk_norm"] = True
         vits = budget.text_vit if is_text else budget.vit
         require_choice("scale", scale or "base", vits)
-        shapes = vits if is_text or self.arch in ("vit", "vit-gelu") else budget.uvit
+        shapes = vits if is_text or self._family == "vit" else budget.uvit
         depth, heads, dim = shapes[scale] if scale else budget.toy_shapes[0]
         sizes: dict[str, Any] = {"depth": depth, "num_heads": heads, "embed_dim": dim}
         sizes |= _given(depth=self.depth, num_heads=self.heads, embed_dim=self.dim, mlp_ratio=self.mlp_ratio)

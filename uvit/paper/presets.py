@@ -52,17 +52,24 @@ PRESETS = {
     "text": {OTHER: Preset(RECIPES["text"], context=64)},
     "demo text": {OTHER: Preset(replace(RECIPES["text"], lr=8e-3, epoch_steps=20, warmup_steps=10), context=16)},
 }
-# The learning rate of the laptop budget's three sizes, and the middle of every laptop sweep. The toy recipe's own rate
-# is too low for models this narrow.
-LAPTOP_RATE = 4e-3
+# The middle of every laptop sweep on images. The toy recipe's own learning rate is too low for models this narrow.
+SWEEP_CENTRE = 4e-3
+# What those sweeps chose on CIFAR-100. No one rate suits all six: the widest uViT stalls at the centre.
+LAPTOP_RATES = {
+    "vit": {"small": 1.6e-2, "base": 8e-3, "large": 2e-3},
+    "uvit": {"small": 4e-3, "base": 2e-3, "large": 1e-3},
+}
 
 
-def lookup(name: str, dataset: str, scale: str | None) -> Preset:
-    """A toy model has no `scale`."""
+def lookup(name: str, dataset: str, family: str, scale: str | None) -> Preset:
+    """`family` is "vit" or "uvit". A toy model has no `scale`."""
     preset = PRESETS[name].get(dataset, PRESETS[name][OTHER])
     if (name, dataset, scale) == ("large", "inat2021", "large"):  # as in appendix B.2
         return preset._replace(recipe=preset.recipe.with_batch_size(2 * preset.recipe.batch_size))
-    return preset._replace(recipe=replace(preset.recipe, lr=LAPTOP_RATE)) if name == "laptop" and scale else preset
+    if name == "laptop" and scale:
+        rate = SWEEP_CENTRE if dataset == "imagenette" else LAPTOP_RATES[family][scale]
+        return preset._replace(recipe=replace(preset.recipe, lr=rate))
+    return preset
 
 
 PROBE, FINETUNE = TRANSFER_RECIPES["probe"], TRANSFER_RECIPES["finetune"]
@@ -88,6 +95,7 @@ class Budget:
     mask_sets: tuple[str, ...]
     text: str | None
     control_scale: str = "base"
+    shared_rate: float | None = None  # for images, where the models' own learning rates differ
     seeds: tuple[int, ...]  # for comparisons; all else has seed 0
     study_epochs: int | None = None  # shortens the experiments that go beyond the paper
 
@@ -131,6 +139,7 @@ BUDGETS = {
         attention_from="imagenette",
         mask_sets=("voc",),
         text="shakespeare",
+        shared_rate=SWEEP_CENTRE,
         seeds=(0, 1, 2),
     ),
     "paper": Budget(

@@ -38,9 +38,9 @@ def muon(chosen: Selection) -> Iterator[Entry]:
 
 def controls(chosen: Selection) -> Iterator[Entry]:
     yield from _compared(chosen, (*PAIR, *RIVALS, *chosen.archs))
-    # The rest train at the preset rate.
+    # The rest have no sweep.
     for setting in _settings(chosen):
-        setting |= chosen.changes
+        setting |= chosen.changes | {"lr": chosen.budget.shared_rate}
         vit, uvit = (chosen.job(arch=arch, **setting) for arch in PAIR)
         classes, _ = chosen.workspace.describe(vit.dataset, vit.folder)
         wide = match_parameters(replace(uvit.model, arch="vit"), vit.model, classes, solve="depth")

@@ -28,9 +28,8 @@ def _lead(model: str = "uViT", baseline: str = "ViT", metric: str = "top1", meth
 
 def _mask_margins(runs: pd.DataFrame) -> pd.DataFrame:
     leads = paired(runs, "uViT", "ViT", "miou")
-    best, blob = (
-        runs[runs.model.isin(names)].groupby("data").miou.max() for names in (["uViT", "ViT"], ["Centred blob"])
-    )
+    best = runs[runs.model.isin(["uViT", "ViT"])].groupby("data").miou.max()
+    blob = runs[runs.model == "Centred blob"].groupby("data").miou.max()
     margins = [{seed: lead + NEARLY for seed, lead in each.items()} for each in leads.by_seed]
     return with_statistics(leads.assign(by_seed=margins, untestable=leads.data.map(blob) > leads.data.map(best)))
 

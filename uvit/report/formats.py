@@ -82,10 +82,8 @@ class Table:
             {"selector": f".col{index}", "props": number if name in self.formats else words}
             for index, name in enumerate(text)
         ]
-        uuid = re.sub(r"\W", "", self.caption + "".join(text))[::3]
-        styled.set_table_styles([*sides, {"selector": "th.col_heading", "props": "white-space: normal;"}]).set_uuid(
-            uuid
-        )
+        styled.set_table_styles([*sides, {"selector": "th.col_heading", "props": "white-space: normal;"}])
+        styled.set_uuid(re.sub(r"\W", "", self.caption + "".join(text))[::3])  # the same in every run
         styled.cell_ids = False
         table = styled.to_html(table_attributes='style="margin-left: 0; table-layout: auto"')
         notes = "".join(f"<small>{html.escape(note)}</small><br>\n" for note in self.notes)

@@ -75,9 +75,8 @@ def weight_densities(pair: pd.DataFrame, layers: Any = None) -> Figure:
     layers, least = numbers("layers", layers), min(depths.values())
     require(all(1 <= layer <= least for layer in layers), f"layers is {layers}; the valid values are 1 to {least}")
     chosen = {model: layers or (1, (depth + 1) // 2, depth) for model, depth in depths.items()}
-    figure, grid = panels(
-        2, len(chosen["ViT"]), 4.8, pair, f"Densities of the weights of {pair_title(pair)}, in several layers"
-    )
+    alt = f"Densities of the weights of {pair_title(pair)}, in several layers"
+    figure, grid = panels(2, len(chosen["ViT"]), 4.8, pair, alt)
     for (half, curves), row in zip(CURVES.items(), grid, strict=True):
         for column, axes in enumerate(row):
             for model, matrix, line in curves:

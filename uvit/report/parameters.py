@@ -92,10 +92,7 @@ def selection(given: dict[str, Any]) -> Selection:
         changes["optimizer"] = optimizer
     if flag("qk_norm", given.get("qk_norm") or False):
         changes["qk_norm"] = True
-    datasets, seeds = (
-        _datasets(given.get("datasets", given.get("dataset")), workspace),
-        numbers("seeds", given.get("seeds")),
-    )
-    return Selection(
-        BUDGETS[budget], workspace, scales, datasets, seeds, names(given.get("archs", given.get("variants"))), changes
-    )
+    datasets = _datasets(given.get("datasets", given.get("dataset")), workspace)
+    seeds = numbers("seeds", given.get("seeds"))
+    archs = names(given.get("archs", given.get("variants")))
+    return Selection(BUDGETS[budget], workspace, scales, datasets, seeds, archs, changes)

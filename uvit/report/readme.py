@@ -18,6 +18,12 @@ from uvit.storage import write_atomically
 
 BLOCK = re.compile(r"(?<=<!-- (findings|headline) -->\n).*?(?=<!-- /\1 -->)", re.DOTALL)
 PAIRS = {"small": "smallest", "base": "middle", "large": "largest"}
+TRENDS = {
+    "supported": "The lead shrinks as the models grow, as the paper says.",
+    "contradicted": "The paper has the lead vanish as the models grow, and ours widens.",
+    "inconclusive": "The paper has the lead vanish as the models grow, and we see no clear trend.",
+    "not run": "Whether the lead shrinks as the models grow is not measured yet.",
+}
 RunsOf = Callable[..., pd.DataFrame]
 
 
@@ -28,11 +34,13 @@ def _sound(leads: pd.DataFrame) -> pd.DataFrame:
 def _size(runs_of: RunsOf) -> Iterator[str]:
     leads = _sound(paired(runs_of("table5").query("dataset == 'cifar100'"), "uViT", "ViT"))
     if len(leads):
-        words = f"**Small uViTs {'do' if (leads.lead > 0).all() else 'do not always'} beat ViTs of their size**, "
-        words += "with each at its own best learning rate. " if leads.tuned.all() else "at a shared learning rate. "
-        points = " and ".join(f"{row.lead:+.1f} for the {PAIRS[row.group]} pair" for row in leads.itertuples())
-        words += f"On CIFAR-100 the lead in points is {points}."
-        yield words + ("" if "large" in set(leads.group) else " The largest pair has no fair comparison yet.")
+        verb = "do" if (leads.low > 0).all() else "seem to" if (leads.lead > 0).all() else "do not always"
+        rates = "with each at its own best learning rate" if leads.tuned.all() else "at preset learning rates"
+        shrinks = judge(list(CLAIMS.values())[4][1], runs_of)[0]
+        yield (
+            f"**Small uViTs {verb} beat ViTs of their size**, {rates}: on CIFAR-100, by {span(leads, 1)} points. "
+            + (TRENDS[shrinks.verdict] if len(shrinks.leads) else TRENDS["not run"])
+        )
 
 
 def _gelu(runs_of: RunsOf) -> Iterator[str]:
@@ -61,10 +69,8 @@ def _baselines(runs_of: RunsOf) -> Iterator[str]:
 
 def _protocol(runs_of: RunsOf) -> Iterator[str]:
     first_pair = "dataset == 'cifar10' and group == '6x4x128'"
-    ours, theirs = (
-        each.query(first_pair).groupby("model").top1.first()
-        for each in (runs_of("table2", "paper"), reported("table2"))
-    )
+    ours = runs_of("table2", "paper").query(first_pair).groupby("model").top1.first()
+    theirs = reported("table2").query(first_pair).groupby("model").top1.first()
     if (gaps := ours - theirs).notna().all():
         yield (
             f"**We {'reach' if gaps.abs().max() <= 1 else 'miss'} the paper's own scores.** Under its CIFAR-10 "
@@ -86,9 +92,8 @@ def _headline(runs_of: RunsOf) -> Iterator[str]:
     yield "| Pair | Our data | ViT top-1 | uViT top-1 | Our lead | Lead reported on ImageNet-1k |"
     yield "| --- | --- | ---: | ---: | ---: | ---: |"
     for lead in best_of_each(paired(runs, "uViT", "ViT")).itertuples():
-        vit, uvit = (
-            score(rows) for _, rows in runs[(runs.data == lead.data) & (runs.group == lead.group)].groupby("model")
-        )
+        both = runs[(runs.data == lead.data) & (runs.group == lead.group)]
+        vit, uvit = score(both[both.model == "ViT"]), score(both[both.model == "uViT"])
         ours = f"{lead.lead:+.1f}" if lead.complete and not lead.failed else ""
         pair = PAIRS[lead.group].capitalize()
         yield f"| {pair} | {lead.data} | {vit} | {uvit} | {ours} | {claimed[lead.group]:+.2f} |"

@@ -22,6 +22,7 @@ from uvit.storage import write_atomically
 MOST_AT_ONCE = 4
 # Importing torch takes longer than most notebooks do, so a kernel runs several, and forgets its names in between.
 FORGET = "get_ipython().reset()"
+QUIET: dict[str, Any] = {"progress_bar": False, "request_save_on_cell_execute": False}
 
 
 def _tidy(notebook: Any) -> None:
@@ -57,12 +58,9 @@ def _execute(waiting: Iterator[str], given: dict[str, Any], environment: dict[st
             notebook, error = nbformat.read(SOURCE / f"{name}.ipynb", 4), ""
             notebook.cells.insert(0, nbformat.v4.new_code_cell(FORGET))
             with tempfile.TemporaryDirectory() as folder:
-                target, quiet = (
-                    Path(folder, "out.ipynb"),
-                    {"progress_bar": False, "request_save_on_cell_execute": False},
-                )
+                target = Path(folder, "out.ipynb")
                 try:
-                    papermill.execute_notebook(notebook, target, _overrides(name, given), km=kernel, **quiet)
+                    papermill.execute_notebook(notebook, target, _overrides(name, given), km=kernel, **QUIET)
                 except papermill.PapermillExecutionError as failure:
                     error = f"{failure.ename}: {failure.evalue}"
                 except RuntimeError as failure:  # the kernel died

@@ -53,9 +53,8 @@ def collect(experiment: str, chosen: Selection) -> pd.DataFrame:
     for entry in entries(experiment, chosen):
         by_dataset.setdefault(entry.job.dataset or getattr(entry.job.parent, "dataset", ""), []).append(entry)
     for dataset, listed in by_dataset.items():
-        jobs = [
-            job for each in listed for job in (*_trials(each).values(), *map(each.job.with_seed, {*seeds, *each.seeds}))
-        ]
+        jobs = [job for each in listed for job in _trials(each).values()]
+        jobs += [job.with_seed(seed) for each in listed for job in _untuned(each) for seed in {*seeds, *each.seeds}]
         copies = copies_of([record for job in jobs for record in results.records(job.id)])
         for copy, about in copies or [(Copy(None, None), {"data": title(dataset)})]:
             for entry in listed:
@@ -73,26 +72,31 @@ def _trials(entry: Entry) -> dict[float, Job]:
     return {rate: trial(entry.job, rate) for rate in rates}
 
 
+def _untuned(entry: Entry) -> list[Job]:
+    """The trainings that may stand in for an entry until its sweep is done: at the sweep's centre, or its own rate."""
+    return [entry.job.at_rate(entry.rates[-2]), entry.job] if entry.rates else [entry.job]
+
+
 def _runs(entry: Entry, copy: Copy, seeds: set[int], results: Results) -> Iterator[dict[str, Any]]:
     """An entry's sweep and seeds on one copy. Of repeats, the first counts."""
 
     def find(job: Job) -> Record | None:
         return next((record for record in results.records(job.id) if copy.known and record.is_on(*copy)), None)
 
-    def recorded(rate: float | None) -> int:
-        return sum(find(job) is not None for job in entry.finals(rate))
+    def recorded(job: Job) -> int:
+        return sum(find(job.with_seed(seed)) is not None for seed in entry.seeds)
 
-    job, choice = entry.job, dict[str, Any]()
+    job, choice = max(_untuned(entry), key=recorded), dict[str, Any]()
     if entry.rates:
         scores = sweep_of(job, entry.rates, find)
         for rate, tried in _trials(entry).items():
             if (record := find(tried)) or rate in scores:
                 yield _row(tried, record, results) | {"stage": "sweep"}
-        # Runs at the preset rate stand until those at the best rate are as many.
-        if (best := select(scores)) and recorded(best) >= recorded(None):
+        # Untuned runs stand until those at the best rate are as many.
+        if (best := select(scores)) and recorded(job.at_rate(best)) >= recorded(job):
             job, choice = job.at_rate(best), {"rate_from": "sweep", "validation": scores[best]}
         else:
-            choice = {"rate_from": "preset" if recorded(None) else "pending"}
+            choice = {"rate_from": "preset" if recorded(job) else "pending"}
     for seed in sorted({*entry.seeds, *seeds}) if entry.seeds else ():
         if (record := find(final := job.with_seed(seed))) or seed in entry.seeds:
             yield _row(final, record, results) | choice | {"planned": seed in entry.seeds}

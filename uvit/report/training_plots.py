@@ -12,6 +12,7 @@ from uvit.report.leads import UNITS, leads_over, paired
 from uvit.report.style import COLOURS, finish, look, panels, plain
 
 AXIS_LABELS = {"top1": "top-1 (%)", "loss": "loss (nats)"}
+MEAN = {"fmt": "o", "color": COLOURS["uViT"], "capsize": 2}  # how a lead and its interval are drawn
 
 
 def _with_results(runs: pd.DataFrame) -> pd.DataFrame:
@@ -24,14 +25,11 @@ def learning_curves(runs: pd.DataFrame) -> Figure:
     """For the first pair of `runs` that has a result, on more than a tiny sample if there is one."""
     first = runs.assign(absent=runs.status != "done").sort_values(["absent", "tiny"]).iloc[0]
     runs = runs[(runs.data == first.data) & (runs.group == first.group) & (runs.seed == first.seed)]
-    figure, ((loss, accuracy, spectrum),) = panels(
-        1, 3, 2.6, runs, "Training loss and test accuracy by epoch, and the spectrum of the features"
-    )
+    alt = "Training loss and test accuracy by epoch, and the spectrum of the features"
+    figure, ((loss, accuracy, spectrum),) = panels(1, 3, 2.6, runs, alt)
     for run in runs[runs.status == "done"].itertuples():
-        history, line = (
-            pd.DataFrame(run.record.history),
-            {"color": COLOURS[run.model], "label": f"{run.model} {run.shape}"},
-        )
+        history = pd.DataFrame(run.record.history)
+        line = {"color": COLOURS[run.model], "label": f"{run.model} {run.shape}"}
         loss.plot(history.epoch, history.loss, **line)
         accuracy.plot(history.epoch, history.top1, **line)
         energy = np.square(run.record.details["spectra"]["pre_head"]).cumsum()
@@ -46,10 +44,8 @@ def learning_curves(runs: pd.DataFrame) -> Figure:
 def lead_against_size(runs: pd.DataFrame, metric: str = "top1") -> Figure:
     """A column for each copy of the data: the scores above, and uViT's lead with its 95% interval below."""
     runs = _with_results(runs)
-    sets, alt = (
-        runs.groupby("data", sort=False),
-        "Each model's score, and uViT's lead over ViT, against the number of parameters",
-    )
+    sets = runs.groupby("data", sort=False)
+    alt = "Each model's score, and uViT's lead over ViT, against the number of parameters"
     figure, grid = panels(2, max(1, len(sets)), 4.4, runs, alt, sharex="col")
     for (label, rows), (top, bottom) in zip(sets, grid.T, strict=False):
         sizes = rows[rows.model == "ViT"].groupby("group").parameters.first().dropna()  # a pair stands at one place
@@ -61,9 +57,7 @@ def lead_against_size(runs: pd.DataFrame, metric: str = "top1") -> Figure:
         for lead in paired(rows, "uViT", "ViT", metric).query("seeds > 0 and not failed").itertuples():
             bottom.axhline(0, color=COLOURS["ViT"], linewidth=0.8)
             bottom.plot([sizes[lead.group]] * lead.seeds, lead.differences, ".", color="0.6")
-            bottom.errorbar(
-                sizes[lead.group], lead.lead, lead.high - lead.lead, fmt="o", color=COLOURS["uViT"], capsize=3
-            )
+            bottom.errorbar(sizes[lead.group], lead.lead, lead.high - lead.lead, **MEAN)
         finish(top, title=plain(label), ylabel=f"Test {AXIS_LABELS[metric]}")
         finish(bottom, xlabel="Parameters", ylabel=f"uViT's lead ({'points' if metric == 'top1' else 'nats'})")
         if top.has_data() and len(sizes):
@@ -98,7 +92,7 @@ def draw_leads(axes: Any, leads: pd.DataFrame, labels: list[str]) -> None:
     for height, lead in enumerate(leads.itertuples()):
         axes.axvline(0, color=COLOURS["ViT"], linewidth=0.8)
         axes.plot(lead.differences, [height] * lead.seeds, ".", color="0.6")
-        axes.errorbar(lead.lead, height, xerr=lead.high - lead.lead, fmt="o", color=COLOURS["uViT"], capsize=2)
+        axes.errorbar(lead.lead, height, xerr=lead.high - lead.lead, **MEAN)
     axes.set_yticks(range(len(labels)), map(plain, labels))
     axes.set_ylim(max(1, len(labels)) - 0.5, -0.5)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
@@ -110,9 +104,8 @@ def forest(runs: pd.DataFrame, baseline: str = "ViT", metric: str = "top1") -> F
     leads = leads.sort_values(["copy", "lead"], ascending=[True, False])
     parts = leads[["model", "method", "data"] if leads.data.nunique() > 1 else ["model", "method"]]
     labels = [", ".join(filter(None, words)) for words in parts.to_numpy()]
-    figure, ((axes,),) = panels(
-        1, 1, 1.3 + 0.24 * len(leads), _with_results(runs), f"Each model's lead over {baseline}, with its 95% interval"
-    )
+    alt = f"Each model's lead over {baseline}, with its 95% interval"
+    figure, ((axes,),) = panels(1, 1, 1.3 + 0.24 * len(leads), _with_results(runs), alt)
     draw_leads(axes, leads, labels)
     finish(axes, xlabel=plain(f"Lead over {baseline} on the test set ({UNITS[metric][0]}), with 95% interval"))
     return figure
