@@ -1,7 +1,7 @@
 import json
 import shutil
 import tarfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -194,3 +194,11 @@ def test_masks_are_resized_as_pillow_does(tmp_path):
     put(root / "JPEGImages/a.jpg", encoded(picture(0, (37, 301)), "JPEG"))
     found = execute(asked(SegmentOptions, dataset="voc", baseline="background")).metrics["pixel_acc"]
     assert found == pytest.approx(1 - np.mean(mask.resize((224, 224), Image.NEAREST)), abs=1e-6)
+
+
+def test_a_laptop_transfer_goes_past_a_best_rate_on_the_edge_of_its_grid(backbone):
+    flags = {"budget": "laptop", "dataset": "digits", "weights": backbone}
+    assert not asked(TransferOptions, **flags, rates=(1e-3, 1e-2)).extend
+    record = execute(replace(asked(TransferOptions, **flags, epochs=3), rates=(1.0, 2.0)))
+    tried = [each["lr"] for each in record.details["search"]]
+    assert len(tried) > 2 and min(tried) < record.metrics["lr"] < max(tried) and not record.metrics["lr_at_edge"]

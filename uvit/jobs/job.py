@@ -75,6 +75,7 @@ class Job:
     recipe: Recipe | None = None
     holdout: float | None = None
     rates: tuple[float, ...] | None = None
+    extend: Literal[True] | None = None  # go on beyond `rates` while the best lies on an edge
     img_size: int | None = None  # if not the size that the parent was trained at
     # The rest takes no part in the id.
     budget: str = field(default="", compare=False)

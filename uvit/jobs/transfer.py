@@ -82,11 +82,11 @@ def transfer(job: Any, backbone: Any, data: Data, machine: Machine, checkpoints:
         return stages[stage]["metrics"]
 
     grid = job.rates if len(job.rates) > 1 else ()
-    scores = sweep(grid, lambda rate: merit(attempt(f"lr{rate:g}", validation, rate)), extend=False)
+    scores = sweep(grid, lambda rate: merit(attempt(f"lr{rate:g}", validation, rate)), extend=bool(job.extend))
     best = (scores and select(scores)) or job.rates[0]
-    attempt("final", final, best).update(lr=best, lr_at_edge=best in grid[:1] + grid[-1:])
+    attempt("final", final, best).update(lr=best, lr_at_edge=bool(scores) and best in (min(scores), max(scores)))
     found, runs = stages["final"], {stage: each["run"] for stage, each in stages.items()}
-    found["details"]["search"] = [{"lr": rate, "top1": score} for rate, score in scores.items()]
+    found["details"]["search"] = [{"lr": rate, "top1": score} for rate, score in sorted(scores.items())]
     found["run"] = found["run"] | {
         "seconds": round(sum(run["seconds"] for run in runs.values()), 1),
         "launches": [{"stage": stage, **launch} for stage, run in runs.items() for launch in run["launches"]],

@@ -49,8 +49,7 @@ class Options:
         if weights:
             return External.at(weights, self.arch)
         chosen: dict[str, Any] = {"budget": budget.name, "scale": self.scale or budget.control_scale}
-        options = PretrainOptions(arch=self.arch, dataset=dataset, seed=self.seed, lr=budget.shared_rate, **chosen)
-        return options.job(workspace)
+        return PretrainOptions(arch=self.arch, dataset=dataset, seed=self.seed, **chosen).job(workspace)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,7 +176,8 @@ class TransferOptions(ScheduleOptions):
         require(all(0 < rate < math.inf for rate in rates), f"rates must be positive, not {rates}")
         parent = self._backbone(budget, budget.table5[0], self.weights, workspace)
         data = {"dataset": dataset, "folder": folder, "img_size": self.img_size, "holdout": HOLDOUT}
-        return self._job(budget, kind=self.method, parent=parent, recipe=self._rescheduled(recipe), rates=rates, **data)
+        search = {"rates": rates, "extend": (budget.name == "laptop" and not (self.rates or self.recipe)) or None}
+        return self._job(budget, kind=self.method, parent=parent, recipe=self._rescheduled(recipe), **search, **data)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -134,7 +134,7 @@ BUDGETS = {
         transfer_to=("svhn", "cifar10", "stl10"),
         transfer={
             "probe": (PROBE.with_epochs(20), (1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)),
-            "finetune": (FINETUNE.with_epochs(3), (3e-4, 1e-3, 3e-3, 1e-2)),
+            "finetune": (FINETUNE.with_epochs(3), (1e-3, 3e-3, 1e-2)),
         },
         attention_from="imagenette",
         mask_sets=("voc",),
