@@ -200,5 +200,6 @@ def test_a_laptop_transfer_goes_past_a_best_rate_on_the_edge_of_its_grid(backbon
     flags = {"budget": "laptop", "dataset": "digits", "weights": backbone}
     assert not asked(TransferOptions, **flags, rates=(1e-3, 1e-2)).extend
     record = execute(replace(asked(TransferOptions, **flags, epochs=3), rates=(1.0, 2.0)))
-    tried = [each["lr"] for each in record.details["search"]]
-    assert len(tried) > 2 and min(tried) < record.metrics["lr"] < max(tried) and not record.metrics["lr_at_edge"]
+    scores = {each["lr"]: each["top1"] for each in record.details["search"]}
+    inner = list(scores.values())[1:-1]
+    assert inner and max(inner) == max(scores.values()) == scores[record.metrics["lr"]]

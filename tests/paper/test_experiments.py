@@ -13,6 +13,7 @@ from uvit.paper.options import SegmentOptions, TransferOptions
 from uvit.paper.presets import BUDGETS
 from uvit.paper.published import publish
 from uvit.paper.selection import Selection
+from uvit.report import CLAIMS
 from uvit.report.runs import collect
 
 
@@ -120,3 +121,10 @@ def test_every_committed_record_is_shown_by_an_experiment_and_names_its_code():
     for path in Results(ROOT / "results").paths():
         if path.parent.name == "records":
             assert path.stem.removesuffix(".2") in shown and read_record(path).run["commit"], path.name
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+def test_the_claim_on_weights_is_judged_on_pairs_that_share_a_learning_rate(budget):
+    (experiment,) = {name for part in list(CLAIMS.values())[2] for name in part.experiments}
+    listed = entries(experiment, Selection(BUDGETS[budget], Workspace()))
+    assert len(listed) == 6 and len({(entry.group, entry.job.parent.recipe) for entry in listed}) == 3

@@ -65,6 +65,15 @@ def _figure(kind: Kind, default_scale: str, chosen: Selection) -> Iterator[Entry
         yield chosen.entry(arch, scale, Job(kind=kind, parent=parent, budget=budget.name))
 
 
+def _spread(chosen: Selection) -> Iterator[Entry]:
+    """The weights of every pair at one learning rate, its uViT's, since weights grow with the rate."""
+    budget = chosen.budget
+    for dataset, (scale, arch) in product(chosen.datasets or budget.table5[:1], chosen.pairs()):
+        trained = partial(chosen.job, scale=scale, dataset=dataset)
+        job = Job(kind="histograms", parent=trained(arch=arch, lr=trained(arch="uvit").recipe.lr), budget=budget.name)
+        yield Entry(NAMES[arch], scale, job, chosen.seeds or budget.seeds)
+
+
 def _layers(chosen: Selection) -> Iterator[Entry]:
     """On the first pair of Table 2."""
     first = replace(chosen.budget, toy_shapes=chosen.budget.toy_shapes[:1])
@@ -85,6 +94,7 @@ EXPERIMENTS: dict[str, Callable[[Selection], Iterator[Entry]]] = {
     "figure4": partial(_figure, "maps", "base"),
     "figure5": partial(_figure, "histograms", "small"),
     "figure6": partial(_figure, "histograms", "large"),
+    "spread": _spread,
     "layers": _layers,
     "readings": studies.readings,
     "rates": studies.rates,

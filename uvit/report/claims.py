@@ -80,7 +80,7 @@ def over_the_best_rival(runs: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(found, ignore_index=True) if found else paired(runs[:0], "uViT", "ViT")
 
 
-TOY, WEIGHTS, TABLE5, CONTROLS = ("table2", "table6"), ("figure5", "figure3", "figure6"), ("table5",), ("controls",)
+TOY, WEIGHTS, TABLE5, CONTROLS = ("table2", "table6"), ("spread",), ("table5",), ("controls",)
 CLAIMS = {
     "1. The GELU on the values raises accuracy, and does not lower rank": [
         Part("uViT is more accurate than xViT (points)", TOY, _lead(baseline="xViT")),

@@ -46,6 +46,10 @@ def pair_title(pair: pd.DataFrame) -> str:
     return " and ".join(f"{run.model} {run.shape}" + f" ({run.status})" * (run.status != "done") for run in runs)
 
 
+def _rates(pair: pd.DataFrame) -> list[float]:
+    return list(dict.fromkeys(job.training.recipe.lr for job in pair.job))
+
+
 def attention_grid(pair: pd.DataFrame, images: Mapping[str, Tensor], maps: Mapping[str, Mapping[str, Any]]) -> Figure:
     """Each image beside each model's map. More than three images stand two to a row."""
     across = 2 if len(images) > 3 else 1
@@ -89,7 +93,8 @@ def weight_densities(pair: pd.DataFrame, layers: Any = None) -> Figure:
             if found:
                 axes.set_ylim(0, 1.55 * axes.get_ylim()[1])
                 axes.legend(title="mean, std", fontsize=6, title_fontsize=6, loc="upper right")
-    figure.suptitle(pair_title(pair), fontsize=9)
+    rates = " and ".join(f"{rate:g}" for rate in _rates(pair))
+    figure.suptitle(f"{pair_title(pair)}, at a learning rate of {rates}", fontsize=9)
     return figure
 
 
@@ -112,6 +117,11 @@ def weight_findings(pair: pd.DataFrame) -> list[str]:
         f"{std[f'ViT {own}']:.3f} for ViT's {own} and {std[f'ViT {ffn}']:.3f} for its {ffn}."
         for own, ffn in (("W_V", "W_in"), ("W_O", "W_out"))
     ]
+    if len(rates := _rates(pair)) > 1:
+        sentences.append(
+            f"Weights grow with the learning rate, and ViT's is {rates[0] / rates[1]:g} times uViT's, so these two "
+            "cannot decide the claim. The claims notebook judges it on pairs that share a rate."
+        )
     shares = [layer["W_in"].get("weak_units") for layer in details(pair, "layers")["ViT"]]
     if None not in shares:
         sentences.append(
