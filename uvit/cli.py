@@ -27,8 +27,8 @@ SHOWN_BY |= {"protocol": ("readings",), "text": ("nanogpt", "text")}
 @dataclass(frozen=True)
 class Choice:
     experiments: tyro.conf.Positional[tuple[str, ...]] = ()
-    """Default: all of table2 to table6, figure2 to figure6, layers, readings, rates, controls, muon, qk_norm,
-    nanogpt and text."""
+    """Default: all of table2 to table6, figure2 to figure6, spread, layers, readings, rates, controls, muon,
+    qk_norm, nanogpt and text."""
     budget: BudgetName = "demo"
     scale: tuple[Scale, ...] = ()
     datasets: tuple[str, ...] = ()
