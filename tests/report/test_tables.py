@@ -117,7 +117,7 @@ def test_curves_are_the_records_and_pass_over_a_tiny_sample():
 
 def test_a_title_marks_the_model_that_was_not_run(tmp_path):
     shutil.copytree(ROOT / "results/records", tmp_path / "results/records", ignore=shutil.ignore_patterns("*-vit-*"))
-    first, second = weight_densities(Study({}).pair("figure3")).get_suptitle().split(" and ")
+    first, second = weight_densities(Study({}).pair("figure3")).get_suptitle().split(" and ", 1)
     assert first.endswith("(not run)") and second.startswith("uViT") and "not run" not in second
 
 

@@ -93,8 +93,8 @@ def weight_densities(pair: pd.DataFrame, layers: Any = None) -> Figure:
             if found:
                 axes.set_ylim(0, 1.55 * axes.get_ylim()[1])
                 axes.legend(title="mean, std", fontsize=6, title_fontsize=6, loc="upper right")
-    rates = " and ".join(f"{rate:g}" for rate in _rates(pair))
-    figure.suptitle(f"{pair_title(pair)}, at a learning rate of {rates}", fontsize=9)
+    rates = [f"{rate:g}" for rate in _rates(pair)]
+    figure.suptitle(f"{pair_title(pair)}, at learning rate{'s' * (len(rates) > 1)} {' and '.join(rates)}", fontsize=9)
     return figure
 
 
