@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import tyro
 
@@ -26,9 +26,9 @@ SHOWN_BY |= {"protocol": ("readings",), "text": ("nanogpt", "text")}
 
 @dataclass(frozen=True)
 class Choice:
-    experiments: tyro.conf.Positional[tuple[str, ...]] = ()
-    """Default: all of table2 to table6, figure2 to figure6, spread, layers, readings, rates, controls, muon,
-    qk_norm, nanogpt and text."""
+    experiments: Annotated[
+        tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(help=f"Default: all of {', '.join(EXPERIMENTS)}.")
+    ] = ()
     budget: BudgetName = "demo"
     scale: tuple[Scale, ...] = ()
     datasets: tuple[str, ...] = ()

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 import tarfile
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from harness import (
     PHOTOS,
     ROOT,
+    SAMPLES,
     asked,
     bundled,
     class_folders,
@@ -198,8 +200,16 @@ def test_masks_are_resized_as_pillow_does(tmp_path):
 
 def test_a_laptop_transfer_goes_past_a_best_rate_on_the_edge_of_its_grid(backbone):
     flags = {"budget": "laptop", "dataset": "digits", "weights": backbone}
-    assert not asked(TransferOptions, **flags, rates=(1e-3, 1e-2)).extend
     record = execute(replace(asked(TransferOptions, **flags, epochs=3), rates=(1.0, 2.0)))
     scores = {each["lr"]: each["top1"] for each in record.details["search"]}
     inner = list(scores.values())[1:-1]
     assert inner and max(inner) == max(scores.values()) == scores[record.metrics["lr"]]
+
+
+def test_a_laptop_transfer_keeps_a_released_backbone_and_a_grid_that_are_named():
+    (released,) = SAMPLES.glob("results-v1/weights/*")
+    flags = {"budget": "laptop", "dataset": "digits", "weights": str(released), "epochs": 3}
+    record = execute(asked(TransferOptions, **flags, rates=(1e-5, 1e-1)))
+    assert record.parent["weights_sha256"] == hashlib.sha256(released.read_bytes()).hexdigest()
+    assert [each["lr"] for each in record.details["search"]] == [1e-5, 1e-1]
+    assert record.metrics["lr"] == 1e-1 and record.metrics["lr_at_edge"]

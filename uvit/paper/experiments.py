@@ -19,7 +19,7 @@ PUBLIC_VIT = "google/vit-base-patch16-224"
 def _toy_table(table: str, chosen: Selection) -> Iterator[Entry]:
     budget = chosen.budget
     for dataset in chosen.datasets or getattr(budget, table):
-        recipe = "toy" if budget.name == "paper" and dataset not in budget.table2 + budget.table6 else None
+        recipe = "toy" if budget.table2_recipe == "toy" and dataset not in budget.table2 + budget.table6 else None
         for (depth, heads, dim), arch in product(budget.toy_shapes, TOY_PAIR):
             job = chosen.job(arch=arch, depth=depth, heads=heads, dim=dim, dataset=dataset, recipe=recipe)
             yield chosen.entry(arch, job.model.shape, job)
@@ -50,28 +50,27 @@ def _table5(chosen: Selection) -> Iterator[Entry]:
     budget = chosen.budget
     for dataset, scale in product(chosen.datasets or budget.table5, chosen.scales or SCALES):
         seeded = replace(chosen, seeds=chosen.seeds or (budget.seeds if dataset == budget.table5[0] else (0,)))
-        if budget.name == "laptop" and dataset not in budget.table5[1:]:
+        if budget.sweeps_table5 and dataset not in budget.table5[1:]:
             yield from seeded.comparison(PAIR, dataset=dataset, scale=scale)
         else:
             for arch in PAIR:
                 yield seeded.entry(arch, scale, chosen.job(arch=arch, scale=scale, dataset=dataset))
 
 
-def _figure(kind: Kind, default_scale: str, chosen: Selection) -> Iterator[Entry]:
+def _figure(kind: Kind, scale: str, chosen: Selection, rate_of: str | None = None) -> Iterator[Entry]:
+    """A look inside a pair of Table 5. With `rate_of`, both train at that architecture's learning rate."""
     budget = chosen.budget
     datasets = chosen.datasets or [budget.attention_from if kind == "maps" else budget.table5[0]]
-    for dataset, (scale, arch) in product(datasets, chosen.pairs([default_scale])):
-        parent = chosen.job(arch=arch, scale=scale, dataset=dataset)
-        yield chosen.entry(arch, scale, Job(kind=kind, parent=parent, budget=budget.name))
+    for dataset, (size, arch) in product(datasets, chosen.pairs([scale])):
+        trained = partial(chosen.job, scale=size, dataset=dataset)
+        parent = trained(arch=arch, lr=trained(arch=rate_of).recipe.lr if rate_of else None)
+        yield chosen.entry(arch, size, Job(kind=kind, parent=parent, budget=budget.name))
 
 
 def _spread(chosen: Selection) -> Iterator[Entry]:
     """The weights of every pair at one learning rate, its uViT's, since weights grow with the rate."""
-    budget = chosen.budget
-    for dataset, (scale, arch) in product(chosen.datasets or budget.table5[:1], chosen.pairs()):
-        trained = partial(chosen.job, scale=scale, dataset=dataset)
-        job = Job(kind="histograms", parent=trained(arch=arch, lr=trained(arch="uvit").recipe.lr), budget=budget.name)
-        yield Entry(NAMES[arch], scale, job, chosen.seeds or budget.seeds)
+    whole = replace(chosen, scales=chosen.scales or SCALES, seeds=chosen.seeds or chosen.budget.seeds)
+    return _figure("histograms", "base", whole, rate_of="uvit")
 
 
 def _layers(chosen: Selection) -> Iterator[Entry]:

@@ -146,11 +146,11 @@ class PretrainOptions(ScheduleOptions):
         if is_text:
             for_images = _given(recipe=self.recipe, img_size=self.img_size, patch_size=self.patch_size)
             require(not for_images, f"{dataset} is text, so {' and '.join(for_images)} cannot be set")
-            require(budget.text, "The paper has no protocol for text. Use the laptop budget.")
-            return "demo text" if budget.name == "demo" else "text"
-        has_toy_recipe = budget.name == "paper" and dataset in budget.table2 + budget.table6
-        name = self.recipe or ("toy" if has_toy_recipe else budget.recipe)
-        return "laptop" if (budget.name, name) == ("laptop", "toy") else name
+            require(budget.text_recipe, "The paper has no protocol for text. Use the laptop budget.")
+            return str(budget.text_recipe)
+        if self.recipe:
+            return budget.toy_recipe if self.recipe == "toy" else self.recipe
+        return budget.table2_recipe if dataset in budget.table2 + budget.table6 else budget.recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,16 +167,16 @@ class TransferOptions(ScheduleOptions):
         dataset, folder = self._located(workspace)
         budget = BUDGETS[self.budget or BUDGET_OF.get(dataset, "laptop")]
         dataset = dataset or budget.transfer_to[0]
-        recipe, rates = (presets.TOY, (presets.TOY.lr,)) if self.recipe else budget.transfer[self.method]
-        if budget.name == "laptop" and dataset in presets.SMALL_SETS and not self.recipe:
-            recipe = recipe.with_epochs(5 * recipe.epochs)
+        recipe, rates, extend, small_set_epochs = presets.TOY_TRANSFER if self.recipe else budget.transfer[self.method]
+        if small_set_epochs and dataset in presets.SMALL_SETS:
+            recipe = recipe.with_epochs(small_set_epochs)
         if dataset in presets.DIGIT_AUGMENTATION and recipe.augmentation.padding:
             recipe = replace(recipe, augmentation=presets.DIGIT_AUGMENTATION[dataset])
         rates = tuple(sorted(set(self.rates or rates)))
         require(all(0 < rate < math.inf for rate in rates), f"rates must be positive, not {rates}")
         parent = self._backbone(budget, budget.table5[0], self.weights, workspace)
         data = {"dataset": dataset, "folder": folder, "img_size": self.img_size, "holdout": HOLDOUT}
-        search = {"rates": rates, "extend": (budget.name == "laptop" and not (self.rates or self.recipe)) or None}
+        search = {"rates": rates, "extend": (extend and not self.rates) or None}
         return self._job(budget, kind=self.method, parent=parent, recipe=self._rescheduled(recipe), **search, **data)
 
 

@@ -73,15 +73,27 @@ def lookup(name: str, dataset: str, family: str, scale: str | None) -> Preset:
 
 
 PROBE, FINETUNE = TRANSFER_RECIPES["probe"], TRANSFER_RECIPES["finetune"]
-# The few thousand images of these sets get five times the epochs of transfer at the laptop budget.
-SMALL_SETS = ("stl10", "imagenette")
+
+
+class Transfer(NamedTuple):
+    recipe: Recipe
+    rates: tuple[float, ...]
+    extend: bool = False  # go on beyond `rates` while the best lies on an edge
+    small_set_epochs: int | None = None  # for SMALL_SETS
+
+
+SMALL_SETS = ("stl10", "imagenette")  # a few thousand training images each
+TOY_TRANSFER = Transfer(TOY, (TOY.lr,))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     name: str
     caveat: str
-    recipe: str  # for images
+    recipe: str  # a key of PRESETS, for images
+    toy_recipe: str = "toy"  # what --recipe toy means
+    table2_recipe: str  # for the data sets of Tables 2 and 6
+    text_recipe: str | None = None
     vit: dict[str, Shape]
     uvit: dict[str, Shape]
     text_vit: dict[str, Shape]
@@ -89,8 +101,9 @@ class Budget:
     table2: tuple[str, ...] = ("cifar10", "cifar100")
     table6: tuple[str, ...] = ("svhn", "stl10")
     table5: tuple[str, ...]  # the first one's models are transferred, weighed and controlled
+    sweeps_table5: bool = False  # on its first data set, and on any that it does not list
     transfer_to: tuple[str, ...]
-    transfer: dict[str, tuple[Recipe, tuple[float, ...]]]  # each method's recipe and grid of rates
+    transfer: dict[str, Transfer]  # by method
     attention_from: str
     mask_sets: tuple[str, ...]
     text: str | None
@@ -105,6 +118,8 @@ BUDGETS = {
         name="demo",
         caveat="Tiny models on bundled data: this shows the machinery and is no evidence.",
         recipe="demo",
+        table2_recipe="demo",
+        text_recipe="demo text",
         vit={"small": (3, 4, 16), "base": (3, 4, 28), "large": (3, 4, 48)},
         uvit={"small": (3, 4, 28), "base": (3, 4, 48), "large": (3, 4, 80)},
         text_vit={"base": (2, 2, 24)},
@@ -114,8 +129,8 @@ BUDGETS = {
         table5=("digits", "shapes"),
         transfer_to=("shapes",),
         transfer={
-            "probe": (PROBE.with_epochs(10), (1e-2, 1e-1, 1.0)),
-            "finetune": (FINETUNE.with_epochs(2), (1e-3, 3e-3, 1e-2)),
+            "probe": Transfer(PROBE.with_epochs(10), (1e-2, 1e-1, 1.0)),
+            "finetune": Transfer(FINETUNE.with_epochs(2), (1e-3, 3e-3, 1e-2)),
         },
         attention_from="shapes",
         mask_sets=("shapes",),
@@ -126,15 +141,21 @@ BUDGETS = {
     "laptop": Budget(
         name="laptop",
         caveat="Small models and short schedules: evidence at this size only, not the paper's protocol.",
-        recipe="toy",
+        recipe="laptop",
+        toy_recipe="laptop",
+        table2_recipe="laptop",
+        text_recipe="text",
         vit={"small": (6, 4, 24), "base": (6, 4, 48), "large": (6, 4, 96)},
         uvit={"small": (6, 4, 40), "base": (6, 4, 80), "large": (6, 4, 160)},
         text_vit={"small": (4, 4, 64), "base": (4, 4, 128), "large": (4, 4, 192)},
         table5=("cifar100", "imagenette"),
+        sweeps_table5=True,
         transfer_to=("svhn", "cifar10", "stl10"),
         transfer={
-            "probe": (PROBE.with_epochs(20), (1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)),
-            "finetune": (FINETUNE.with_epochs(3), (1e-3, 3e-3, 1e-2)),
+            "probe": Transfer(
+                PROBE.with_epochs(20), (1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1), extend=True, small_set_epochs=100
+            ),
+            "finetune": Transfer(FINETUNE.with_epochs(3), (1e-3, 3e-3, 1e-2), extend=True, small_set_epochs=15),
         },
         attention_from="imagenette",
         mask_sets=("voc",),
@@ -145,15 +166,16 @@ BUDGETS = {
     "paper": Budget(
         name="paper",
         caveat="The paper's own models and recipes.",
-        recipe="large",  # but the toy recipe on the data sets of Tables 2 and 6
+        recipe="large",
+        table2_recipe="toy",
         vit=VIT_SHAPES,
         uvit=UVIT_SHAPES,
         text_vit={},
         table5=("imagenet1k", "places365", "inat2021"),
         transfer_to=("svhn", "cifar10", "cifar100", "stl10"),
         transfer={
-            "probe": (PROBE, (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)),
-            "finetune": (replace(FINETUNE, precision="fp16"), (1e-5, 3e-5, 1e-4, 3e-4, 1e-3)),
+            "probe": Transfer(PROBE, (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)),
+            "finetune": Transfer(replace(FINETUNE, precision="fp16"), (1e-5, 3e-5, 1e-4, 3e-4, 1e-3)),
         },
         attention_from="imagenet1k",
         mask_sets=("imagenet_seg", "voc"),

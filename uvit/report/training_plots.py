@@ -58,7 +58,7 @@ def lead_against_size(runs: pd.DataFrame, metric: str = "top1") -> Figure:
             bottom.axhline(0, color=COLOURS["ViT"], linewidth=0.8)
             bottom.plot([sizes[lead.group]] * lead.seeds, lead.differences, ".", color="0.6")
             bottom.errorbar(sizes[lead.group], lead.lead, lead.high - lead.lead, **MEAN)
-        finish(top, title=plain(label), ylabel=f"Test {AXIS_LABELS[metric]}")
+        finish(top, top is grid[0, 0] or len(failed) > 0, title=plain(label), ylabel=f"Test {AXIS_LABELS[metric]}")
         finish(bottom, xlabel="Parameters", ylabel=f"uViT's lead ({'points' if metric == 'top1' else 'nats'})")
         if top.has_data() and len(sizes):
             bottom.set(xscale="log", xticks=sizes.tolist(), xlim=(sizes.min() / 1.5, sizes.max() * 1.5))
