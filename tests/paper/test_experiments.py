@@ -74,6 +74,13 @@ def test_a_single_laptop_run_takes_the_rate_that_its_models_sweep_chose():
         assert asked(budget="laptop", arch=run.job.model.arch, scale=run.group).id == run.record.id
 
 
+def test_tiny_imagenet_takes_the_rates_of_cifar100_and_says_so():
+    runs = runs_of(results=ROOT / "results").query("copy == 0 and seed == 0")
+    tuned, borrowed = (runs[runs.dataset == name] for name in ("cifar100", "tiny_imagenet"))
+    assert borrowed.lr.tolist() == tuned.lr.tolist() and borrowed.rate_from.tolist() == ["CIFAR-100"] * 6
+    assert {(job.model.img_size, job.model.patch_size, job.recipe.epochs) for job in borrowed.job} == {(64, 8, 10)}
+
+
 def test_a_path_asks_for_the_same_job_as_a_name(tmp_path):
     root = class_folders(tmp_path / "data/pets")
     jobs = [tiny_job(dataset=given) for given in ("pets", "pets/", str(root))]

@@ -18,6 +18,7 @@ class Entry:
     seeds: tuple[int, ...] = (0,)
     rates: tuple[float, ...] = ()  # where its sweep starts; without them, it trains at its job's own rate
     method: str = ""
+    tuned_on: str = ""  # the other data set on which its job's rate was chosen
 
     def finals(self, rate: float | None = None) -> list[Job]:
         job = self.job.at_rate(rate) if rate else self.job

@@ -54,7 +54,8 @@ def _table5(chosen: Selection) -> Iterator[Entry]:
             yield from seeded.comparison(PAIR, dataset=dataset, scale=scale)
         else:
             for arch in PAIR:
-                yield seeded.entry(arch, scale, chosen.job(arch=arch, scale=scale, dataset=dataset))
+                entry = seeded.entry(arch, scale, chosen.job(arch=arch, scale=scale, dataset=dataset))
+                yield replace(entry, tuned_on=budget.table5[0] if budget.sweeps_table5 else "")
 
 
 def _figure(kind: Kind, scale: str, chosen: Selection, rate_of: str | None = None) -> Iterator[Entry]:

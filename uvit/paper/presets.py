@@ -67,8 +67,7 @@ def lookup(name: str, dataset: str, family: str, scale: str | None) -> Preset:
     if (name, dataset, scale) == ("large", "inat2021", "large"):  # as in appendix B.2
         return preset._replace(recipe=preset.recipe.with_batch_size(2 * preset.recipe.batch_size))
     if name == "laptop" and scale:
-        rate = SWEEP_CENTRE if dataset == "imagenette" else LAPTOP_RATES[family][scale]
-        return preset._replace(recipe=replace(preset.recipe, lr=rate))
+        return preset._replace(recipe=replace(preset.recipe, lr=LAPTOP_RATES[family][scale]))
     return preset
 
 
@@ -101,7 +100,7 @@ class Budget:
     table2: tuple[str, ...] = ("cifar10", "cifar100")
     table6: tuple[str, ...] = ("svhn", "stl10")
     table5: tuple[str, ...]  # the first one's models are transferred, weighed and controlled
-    sweeps_table5: bool = False  # on its first data set, and on any that it does not list
+    sweeps_table5: bool = False  # on its first data set, whose rates its others take, and on any it does not list
     transfer_to: tuple[str, ...]
     transfer: dict[str, Transfer]  # by method
     attention_from: str
@@ -148,7 +147,7 @@ BUDGETS = {
         vit={"small": (6, 4, 24), "base": (6, 4, 48), "large": (6, 4, 96)},
         uvit={"small": (6, 4, 40), "base": (6, 4, 80), "large": (6, 4, 160)},
         text_vit={"small": (4, 4, 64), "base": (4, 4, 128), "large": (4, 4, 192)},
-        table5=("cifar100", "imagenette"),
+        table5=("cifar100", "tiny_imagenet"),
         sweeps_table5=True,
         transfer_to=("svhn", "cifar10", "stl10"),
         transfer={
@@ -157,7 +156,7 @@ BUDGETS = {
             ),
             "finetune": Transfer(FINETUNE.with_epochs(3), (1e-3, 3e-3, 1e-2), extend=True, small_set_epochs=15),
         },
-        attention_from="imagenette",
+        attention_from="tiny_imagenet",
         mask_sets=("voc",),
         text="shakespeare",
         shared_rate=SWEEP_CENTRE,

@@ -19,7 +19,8 @@ from uvit.report.copies import Copy, copies_of, title
 
 METHODS = {"top1_linear_probe": "probe", "top1_fine_tune": "finetune"}
 # What a row holds unless it says otherwise. `copy` counts from the best; `rate_from` is "sweep" if this copy's sweep
-# chose the learning rate, "preset" or "pending" if it should have and has not, and empty if no sweep is planned.
+# chose the learning rate, "preset" or "pending" if it should have and has not, the title of another data set if that
+# one's did, and empty if no sweep is planned.
 BLANK = {"copy": 0, "fingerprint": "", "about": "", "tiny": False, "seed": 0, "planned": True, "stage": "final"}
 BLANK |= {"rate_from": "", "status": "not run", "failed": False}
 PLACE = ["data", "dataset", "method", "group", "model", "shape", "job", "record"]
@@ -86,7 +87,8 @@ def _runs(entry: Entry, copy: Copy, seeds: set[int], results: Results) -> Iterat
     def recorded(job: Job) -> int:
         return sum(find(job.with_seed(seed)) is not None for seed in entry.seeds)
 
-    job, choice = max(_untuned(entry), key=recorded), dict[str, Any]()
+    job = max(_untuned(entry), key=recorded)
+    choice: dict[str, Any] = {"rate_from": title(entry.tuned_on)}
     if entry.rates:
         scores = sweep_of(job, entry.rates, find)
         for rate, tried in _trials(entry).items():

@@ -120,8 +120,9 @@ class Study:
     def _show_commands(self, missing: pd.DataFrame) -> None:
         given, (experiment, budget) = self.given, (missing.attrs[key] for key in ("experiment", "budget"))
         folders = {name: given.get(name) for name in ("data_dir", "results_dir")}
-        lines = [command(job, experiment, folders) for job in missing.job[missing.rate_from.isin(["", "sweep"])]]
-        if len(lines) < len(missing):
+        waiting = missing.rate_from.isin(["preset", "pending"])
+        lines = [command(job, experiment, folders) for job in missing.job[~waiting]]
+        if waiting.any():
             lines.append("# Some wait for a sweep. Set train = True, or give `uvit run` this experiment and budget.")
         if text := "\n".join(lines):
             summary = f"Not run at the {budget} budget: {len(missing)}. How to run them:"
