@@ -90,7 +90,8 @@ class Plan:
             print(f"On {machine.hardware}, {len(places)} jobs at a time, without the time to decode images:")
             for name in dict.fromkeys(name for _, name in jobs):
                 hours = sum(stopwatch.seconds(job) for job, owner in jobs if owner == name) / devices / 3600
-                print(f"  {name}: about {hours:,.{1 if hours >= 1 else 3}f} hours", flush=True)
+                duration = f"{hours:,.1f} hours" if hours >= 1 else f"{max(1, round(60 * hours))} min"
+                print(f"  {name}: about {duration}", flush=True)
         self._print_total()
 
     def carry_out(self, schedule: Schedule) -> bool:
