@@ -85,7 +85,8 @@ def test_dry_runs_write_nothing_and_need_no_data(tmp_path, typed):
     output = typed("pretrain", *flags(depth=1, micro_batch=4, **PHOTOS), "--dry-run")
     assert all(part in output for part in ("3 classes, 24 training and 7", "2 accumulations", "images a second"))
     output = typed("uvit", "run", "table5", "nanogpt", "--budget", "laptop", "--scale", "small", "--dry-run")
-    assert re.search(r"table5: about ([\d.]+ hours|[1-9]\d* min)\n  nanogpt: about .*: cifar100, .*shakespeare", output, re.DOTALL)
+    expected = r"table5: about ([\d.]+ hours|[1-9]\d* min)\n  nanogpt: about .*: cifar100, .*shakespeare"
+    assert re.search(expected, output, re.DOTALL)
     assert not (tmp_path / "results").exists()
 
 
