@@ -161,8 +161,10 @@ def test_another_runs_weights_are_noticed():
 def test_committed_weights_score_as_their_records_say(real_data, path):
     """With torchvision's preprocessing and a plain forward pass, not the code that wrote the record."""
     record, model = read_record(ROOT / f"results/records/{path.stem}.json"), uvit.load_model(path)
-    data, config, side = open_data(record.job["dataset"], real_data), model.pretrained_cfg, model.patch_embed.img_size
     assert Workspace(results_dir=ROOT / "results").results.checked_weights(record) == path
+    if (dataset := record.job["dataset"]) == "tiny_imagenet" and not (real_data / dataset).is_dir():
+        pytest.skip("needs the whole Tiny-ImageNet")
+    data, config, side = open_data(dataset, real_data), model.pretrained_cfg, model.patch_embed.img_size
     images, labels = TF.resize(pixels(data.test), side), labels_as_stored(data, data.test)
     with torch.no_grad():
         batches = (TF.normalize(part / 255, config["mean"], config["std"]) for part in images.split(50))

@@ -124,7 +124,8 @@ def test_every_committed_record_is_shown_by_an_experiment_and_names_its_code():
     workspace, shown = Workspace(results_dir=ROOT / "results"), set()
     for budget in ("laptop", "paper"):
         for name in EXPERIMENTS:
-            shown |= {record.name for record in collect(name, Selection(BUDGETS[budget], workspace)).record if record}
+            for record in filter(None, collect(name, Selection(BUDGETS[budget], workspace)).record):
+                shown |= {record.name, (record.parent or {}).get("name")}
     for path in Results(ROOT / "results").paths():
         if path.parent.name == "records":
             assert path.stem.removesuffix(".2") in shown and read_record(path).run["commit"], path.name
