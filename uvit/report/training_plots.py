@@ -121,7 +121,8 @@ def claim_plot(judged: dict[str, Any], budget: str) -> Figure:
     figure, grid = panels(rows, columns, 0.4 + sum(heights), f"Budget: {budget}.", alt, sharey="row")
     for (text, leads), own, axes in zip(parts.items(), labels, grid.flat, strict=False):
         draw_leads(axes, leads, list(own))
-        axes.set_xlabel(textwrap.fill(text, 90 // columns), fontsize=7)
+        words, bracket, unit = text.partition("(")
+        axes.set_xlabel(textwrap.fill(words + bracket + unit.replace(" ", "\N{NBSP}"), 90 // columns), fontsize=7)
         axes.set_xlim(min(axes.get_xlim()[0], -0.1), max(axes.get_xlim()[1], 0.1))
     finish(grid[0, 0])
     return figure
