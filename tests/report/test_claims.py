@@ -87,7 +87,7 @@ def test_what_builds_on_a_failed_run_has_failed_too():
 
 
 def test_masks_are_not_testable_while_a_blob_beats_every_model():
-    runs = runs_of("table3", results=ROOT / "results", scales=("small", "base"))
+    runs = runs_of("table3", results=ROOT / "results")
     for blob, untestable in ((1.0, True), (0.0, False)):
         changed = runs.assign(miou=runs.miou.mask(runs.model == "Centred blob", blob))
         assert (
