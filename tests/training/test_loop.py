@@ -21,7 +21,7 @@ from harness import (
     weights,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from timm.optim import Muon
+from timm.optim.muon import _COEFFICIENTS, Muon
 from torchvision.transforms.v2 import functional as TF
 
 import uvit
@@ -227,6 +227,21 @@ def test_muon_takes_the_blocks_matrices_and_nothing_else():
     layers = ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
     assert isinstance(trainer.optimizer, Muon)
     assert names == [f"blocks.{block}.{layer}.weight" for block in (0, 1) for layer in layers]
+
+
+def test_muons_first_update_is_the_quintic_of_the_singular_values_to_float32_precision():
+    trainer = trainer_for(tiny_job(optimizer="muon", arch="vit"))
+    weight = trainer.model.blocks[0].mlp.fc1.weight
+    weight.data.zero_()
+    weight.grad = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    left, values, right = np.linalg.svd(weight.grad.double().numpy(), full_matrices=False)
+    values /= np.linalg.norm(values)
+    for a, b, c in _COEFFICIENTS["quintic"]:
+        values = a * values + b * values**3 + c * values**5
+    for group in trainer.optimizer.param_groups:
+        group["lr"] = 1 / (0.2 * max(weight.shape) ** 0.5)  # undoes the scaling to AdamW's size
+    trainer.optimizer.step()
+    np.testing.assert_allclose(-weight.detach(), left * values @ right, atol=2e-5)
 
 
 @pytest.mark.parametrize("flags", [{"optimizer": "muon", "qk_norm": True}, {"dataset": "sums", "dropout": 0.1}])

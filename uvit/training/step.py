@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from timm.optim import Muon
 from torch import Tensor, nn
 
 from uvit.data.feed import Batch
@@ -15,6 +14,7 @@ from uvit.data.randomness import Stream, random_bits
 from uvit.errors import require
 from uvit.training import cpu
 from uvit.training.machine import Machine
+from uvit.training.optimizers import make_optimizer
 from uvit.training.recipes import Recipe
 from uvit.training.tasks import Task
 
@@ -26,20 +26,6 @@ def set_dropout(model: nn.Module, rate: float) -> None:
     for name, module in model.named_modules():
         if isinstance(module, nn.Dropout) and name.endswith(DROPOUT_PLACES) and not name.startswith("head"):
             module.p = rate
-
-
-def make_optimizer(model: nn.Module, recipe: Recipe) -> Any:
-    """Muon takes the matrices inside the blocks, and leaves the rest to its own AdamW."""
-    groups: dict[tuple[bool, bool], list[Tensor]] = {}
-    for name, parameter in model.named_parameters():
-        spared = not recipe.decay_all and (parameter.ndim < 2 or name in ("cls_token", "pos_embed"))
-        muon = recipe.optimizer == "muon" and parameter.ndim == 2 and name.startswith("blocks.")
-        groups.setdefault((spared, muon), []).append(parameter)
-    settings = [
-        {"params": parameters, "weight_decay": 0.0 if spared else recipe.weight_decay, "use_fallback": not muon}
-        for (spared, muon), parameters in groups.items()
-    ]
-    return Muon(settings, recipe.lr) if recipe.optimizer else torch.optim.AdamW(settings, recipe.lr, fused=True)
 
 
 def batch_parts(batch_size: int, rank: int, ranks: int, micro_batch: int) -> list[np.ndarray]:
