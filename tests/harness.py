@@ -181,10 +181,11 @@ def invent(
     scores, experiment="table5", budget="laptop", copy="a", data=None, losses=None, holdout=None, lr=None, **chosen
 ):
     """Made-up records, from {(model, seed): top-1}, for every group of an experiment. None is a diverged run."""
+    method = chosen.pop("method", None)
     workspace, chosen = Workspace(), {"scales": ("small",), "datasets": ("cifar100",)} | chosen
     for entry in entries(experiment, Selection(BUDGETS[budget], workspace, **chosen)):
         for (model, seed), top1 in scores.items():
-            if model == entry.model:
+            if model == entry.model and method in (None, entry.method):
                 job = (entry.job.at_rate(lr, holdout) if lr else entry.job).with_seed(seed)
                 facts = {"name": job.dataset, "fingerprint": copy * 64, "layout": "Parquet", "official": False}
                 facts |= {"classes": 100, "train_images": 100_000, "eval_images": 10_000, **(data or {})}

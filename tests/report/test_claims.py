@@ -11,7 +11,7 @@ from uvit.report.judging import judge, verdict_table
 from uvit.report.readme import with_results
 
 (ACCURACY, *_), (MASKS,), _, _, (SMALLEST, SHRINKS, *_) = CLAIMS.values()
-BEST_RIVAL, MUON, _ = QUESTIONS["Planned"]
+BEST_RIVAL, MUON, MUON_ELSEWHERE, _ = QUESTIONS["Planned"]
 VIT, UVIT = [30.0, 31.0, 29.5], [33.0, 33.5, 33.0]
 
 
@@ -112,14 +112,34 @@ def test_the_best_rival_is_picked_on_the_validation_split_once_all_are_tuned():
     assert (judged.verdict, judged.leads.rival.item(), judged.leads.lead.item()) == ("supported", "ViT, FFN ratio 1", 3)
 
 
+def under_muon(lead, scale, copy="a"):
+    invent(pair_of([40.0] * 3, [40 + lead] * 3), "muon", copy=copy, method="Muon", scales=(scale,))
+
+
 @pytest.mark.parametrize(("lead", "word"), [(0.2, "supported"), (1.5, "inconclusive"), (2.8, "contradicted")])
 def test_muon_must_take_away_half_the_lead(lead, word):
-    invent(pair_of(VIT, UVIT), "controls", scales=())
+    invent(pair_of(VIT, UVIT), scales=("base",))
     assert verdicts(MUON) == ["not run"]
-    invent(pair_of([40.0] * 3, [40.0] * 3), "muon", copy="b", scales=())
+    under_muon(0, "base", copy="b")
     assert verdicts(MUON) == ["not run"], "those runs are on another copy"
-    invent(pair_of([40.0] * 3, [40 + lead] * 3), "muon", scales=())
-    assert verdicts(MUON) == [word]
+    under_muon(lead, "base")
+    assert (verdicts(MUON), verdicts(MUON_ELSEWHERE)) == ([word], ["not run"])
+
+
+@pytest.mark.parametrize(
+    ("large", "word", "fate"),
+    [(-1.0, "supported", "takes away"), (4.0, "supported", "halves"), (9.0, "inconclusive", "does not always halve")],
+)
+def test_under_muon_each_pair_is_held_to_its_own_lead(large, word, fate):
+    invent(pair_of(VIT, UVIT))
+    invent(pair_of(VIT, [40.0, 41.1, 39.4]), scales=("large",))
+    under_muon(-0.5, "small")
+    assert verdicts(MUON_ELSEWHERE) == ["not run"]
+    under_muon(large, "large")
+    (judged,) = judge(MUON_ELSEWHERE, runs_of)
+    assert (judged.verdict, judged.leads.lead.tolist()) == (word, pytest.approx([3 / 2 + 0.5, 10 / 2 - large]))
+    readme = with_results((ROOT / "README.md").read_text(), Workspace())
+    assert f"optimiser {fate} that" in readme and f"-0.5 for the smallest pair, {large:+.1f} for the largest" in readme
 
 
 def test_the_papers_own_numbers_are_read_as_it_states_them():

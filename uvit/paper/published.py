@@ -11,15 +11,14 @@ from uvit.jobs.job import Job
 from uvit.jobs.sweep import HOLDOUT
 from uvit.jobs.workspace import Workspace
 from uvit.paper.experiments import EXPERIMENTS, entries
-from uvit.paper.presets import BUDGETS, SCALES
+from uvit.paper.presets import BUDGETS
 from uvit.paper.selection import Selection
 
 
 @cache
 def _planned(budget: str) -> list[Entry]:
     chosen = Selection(BUDGETS[budget], Workspace())
-    at_every_size = entries("muon", replace(chosen, scales=SCALES))
-    return [entry for name in EXPERIMENTS for entry in entries(name, chosen)] + at_every_size
+    return [entry for name in EXPERIMENTS for entry in entries(name, chosen)]
 
 
 def _belongs(job: Job, entry: Entry) -> bool:

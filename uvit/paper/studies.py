@@ -8,6 +8,7 @@ from typing import Any
 from uvit.errors import require
 from uvit.jobs.comparison import Entry
 from uvit.models.spec import match_parameters
+from uvit.paper.presets import SCALES
 from uvit.paper.selection import PAIR, TOY_PAIR, Selection, contender
 
 RIVALS = ("vit-ffn2", "vit-ffn1", "xvit", "uvit-after")
@@ -15,17 +16,17 @@ RIVALS = ("vit-ffn2", "vit-ffn1", "xvit", "uvit-after")
 READINGS: dict[str, dict[str, Any]] = {"100 epochs": {}, "200 epochs": {"epochs": 200, "warmup_steps": 3900}}
 
 
-def _settings(chosen: Selection, scale: str | None = None) -> Iterator[dict[str, Any]]:
+def _settings(chosen: Selection, scales: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
     """By default, the first data set of Table 5 and the middle pair."""
     budget = chosen.budget
     for dataset in chosen.datasets or budget.table5[:1]:
-        for size in chosen.scales or [scale or budget.control_scale]:
+        for size in chosen.scales or scales or [budget.control_scale]:
             yield {"dataset": dataset, "scale": size, "epochs": budget.study_epochs}
 
 
-def _compared(chosen: Selection, archs: Sequence[str], method: str = "", **flags: Any) -> Iterator[Entry]:
+def _compared(chosen: Selection, archs: Sequence[str]) -> Iterator[Entry]:
     for setting in _settings(chosen):
-        yield from chosen.comparison(archs, method, **setting, **flags)
+        yield from chosen.comparison(archs, **setting)
 
 
 def rates(chosen: Selection) -> Iterator[Entry]:
@@ -33,7 +34,10 @@ def rates(chosen: Selection) -> Iterator[Entry]:
 
 
 def muon(chosen: Selection) -> Iterator[Entry]:
-    return _compared(chosen, PAIR, "Muon", optimizer="muon")
+    """Both optimisers. Where Table 5 has sweeps, its runs are those of AdamW, so every pair takes part."""
+    scales = SCALES if chosen.budget.sweeps_table5 else ()
+    for method, setting in product(("AdamW", "Muon"), _settings(chosen, scales)):
+        yield from chosen.comparison(PAIR, method, optimizer=method.lower(), **setting)
 
 
 def controls(chosen: Selection) -> Iterator[Entry]:
@@ -62,7 +66,7 @@ def compare(chosen: Selection) -> Iterator[Entry]:
 
 def qk_norm(chosen: Selection) -> Iterator[Entry]:
     """One grid for all four models, so that what each loses across it can be compared."""
-    for setting, normed in product(_settings(chosen, "large"), (False, True)):
+    for setting, normed in product(_settings(chosen, ["large"]), (False, True)):
         for entry in chosen.comparison(PAIR, f"With{'' if normed else 'out'} QK-norm", qk_norm=normed, **setting):
             yield replace(entry, rates=(entry.rates[0] / 2, *entry.rates))
 

@@ -53,21 +53,22 @@ def _at_size(runs: pd.DataFrame, main: bool, scale: str = "small") -> pd.DataFra
 
 def _fall(before: pd.DataFrame, after: pd.DataFrame, share: float = 1.0) -> pd.DataFrame:
     """`share` of the leads `before`, less the leads `after`, seed by seed on each copy that has both."""
-    both = before.merge(after, on=["dataset", "fingerprint"], suffixes=("", "_after"))
+    both = before.merge(after, on=["dataset", "fingerprint", "group"], suffixes=("", "_after"))
     by_seed = [
         {seed: share * first[seed] - second[seed] for seed in first if seed in second}
         for first, second in zip(both.by_seed, both.by_seed_after, strict=True)
     ]
     states = {"complete": both.complete & both.complete_after, "failed": both.failed | both.failed_after}
-    return with_statistics(both.assign(by_seed=by_seed, group="", **states))
+    return with_statistics(both.assign(by_seed=by_seed, **states))
 
 
 def _shrinkage(runs: pd.DataFrame, main: bool) -> pd.DataFrame:
-    return _fall(_at_size(runs, main), _at_size(runs, main, "large"))
+    return _fall(_at_size(runs, main).assign(group=""), _at_size(runs, main, "large").assign(group=""))
 
 
-def _under_muon(runs: pd.DataFrame) -> pd.DataFrame:
-    return _fall(_lead(method="")(runs), _lead(method="Muon")(runs), share=0.5)
+def _under_muon(runs: pd.DataFrame, main: bool = True) -> pd.DataFrame:
+    runs = runs[(runs.group == BUDGETS[runs.attrs["budget"]].control_scale) == main]
+    return _fall(_lead(method="AdamW")(runs), _lead(method="Muon")(runs), share=0.5)
 
 
 def over_the_best_rival(runs: pd.DataFrame) -> pd.DataFrame:
@@ -108,7 +109,8 @@ CLAIMS = {
 QUESTIONS = {
     "Planned": [
         Part("uViT leads the best of its tuned rivals (points)", CONTROLS, over_the_best_rival),
-        Part("Muon takes away over half of uViT's lead (points beyond half)", ("controls", "muon"), _under_muon),
+        Part("Muon takes away over half of uViT's lead (points beyond half)", ("muon",), _under_muon),
+        Part("It does at the other sizes too (points beyond half)", ("muon",), partial(_under_muon, main=False)),
         Part("On text, uViT's block has a lower loss than the Transformer (nats)", ("text",), _lead(metric="loss")),
     ],
     "Exploratory": [

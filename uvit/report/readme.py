@@ -43,6 +43,17 @@ def _size(runs_of: RunsOf) -> Iterator[str]:
         )
 
 
+def _optimiser(runs_of: RunsOf) -> Iterator[str]:
+    leads = paired(runs_of("muon"), "uViT", "ViT")
+    muon = _sound(leads[leads.method == "Muon"])
+    adamw = leads[leads.method == "AdamW"].merge(muon[["data", "group"]]).query("complete and not failed")
+    if len(muon) and len(adamw) == len(muon):
+        halved = muon.set_index("group").lead.le(adamw.set_index("group").lead / 2)
+        fate = "takes away" if (muon.lead <= 0).all() else "halves" if halved.all() else "does not always halve"
+        each = ", ".join(f"{lead.lead:+.1f} for the {PAIRS[lead.group]} pair" for lead in muon.itertuples())
+        yield f"**Another optimiser {fate} that lead.** With Muon for AdamW, and both models tuned again, it is {each}."
+
+
 def _gelu(runs_of: RunsOf) -> Iterator[str]:
     verdict, _, leads = judge(next(iter(CLAIMS.values()))[0], runs_of)[0]
     if len(leads):
@@ -63,8 +74,6 @@ def _baselines(runs_of: RunsOf) -> Iterator[str]:
             f"**{start}** On {narrow.data.item()}, an ordinary ViT with a smaller FFN and more width gains "
             f"{gain:.1f} of the middle uViT's {whole:.1f} points."
         )
-    if len(muon := _sound(paired(runs_of("muon"), "uViT", "ViT"))):
-        yield f"**Under the Muon optimiser** the middle pair's lead is {muon.lead.item():+.1f} points."
 
 
 def _protocol(runs_of: RunsOf) -> Iterator[str]:
@@ -104,7 +113,8 @@ def with_results(readme: str, workspace: Workspace) -> str:
     def runs_of(experiment: str, budget: str = "laptop") -> pd.DataFrame:
         return collect(experiment, Selection(BUDGETS[budget], workspace)).query("stage == 'final'")
 
-    findings = [f"- {each}" for part in (_size, _gelu, _baselines, _protocol, _other_claims) for each in part(runs_of)]
+    parts = _size, _optimiser, _gelu, _baselines, _protocol, _other_claims
+    findings = [f"- {each}" for part in parts for each in part(runs_of)]
     blocks = {"findings": findings, "headline": list(_headline(runs_of))}
     return BLOCK.sub(lambda found: "\n".join(blocks[found[1]]) + "\n", readme)
 

@@ -42,12 +42,12 @@ def learning_curves(runs: pd.DataFrame) -> Figure:
 
 
 def lead_against_size(runs: pd.DataFrame, metric: str = "top1") -> Figure:
-    """A column for each copy of the data: the scores above, and uViT's lead with its 95% interval below."""
+    """A column for each copy of the data and method: the scores above, and uViT's lead with its 95% interval below."""
     runs = _with_results(runs)
-    sets = runs.groupby("data", sort=False)
+    sets, sharey = runs.groupby(["data", "method"], sort=False), "row" if runs.data.nunique() == 1 else "none"
     alt = "Each model's score, and uViT's lead over ViT, against the number of parameters"
-    figure, grid = panels(2, max(1, len(sets)), 4.4, runs, alt, sharex="col")
-    for (label, rows), (top, bottom) in zip(sets, grid.T, strict=False):
+    figure, grid = panels(2, max(1, len(sets)), 4.4, runs, alt, sharex="col", sharey=sharey)
+    for (names, rows), (top, bottom) in zip(sets, grid.T, strict=False):
         sizes = rows[rows.model == "ViT"].groupby("group").parameters.first().dropna()  # a pair stands at one place
         for model, done in rows[(rows.status == "done") & ~rows.failed].groupby("model", sort=False):
             means = done.groupby("group", sort=False)[metric].mean()
@@ -58,7 +58,8 @@ def lead_against_size(runs: pd.DataFrame, metric: str = "top1") -> Figure:
             bottom.axhline(0, color=COLOURS["ViT"], linewidth=0.8)
             bottom.plot([sizes[lead.group]] * lead.seeds, lead.differences, ".", color="0.6")
             bottom.errorbar(sizes[lead.group], lead.lead, lead.high - lead.lead, **MEAN)
-        finish(top, top is grid[0, 0] or len(failed) > 0, title=plain(label), ylabel=f"Test {AXIS_LABELS[metric]}")
+        title = plain(", ".join(filter(None, names)))
+        finish(top, top is grid[0, 0] or len(failed) > 0, title=title, ylabel=f"Test {AXIS_LABELS[metric]}")
         finish(bottom, xlabel="Parameters", ylabel=f"uViT's lead ({'points' if metric == 'top1' else 'nats'})")
         if top.has_data() and len(sizes):
             bottom.set(xscale="log", xticks=sizes.tolist(), xlim=(sizes.min() / 1.5, sizes.max() * 1.5))
@@ -67,13 +68,13 @@ def lead_against_size(runs: pd.DataFrame, metric: str = "top1") -> Figure:
 
 
 def rate_curves(sweeps: pd.DataFrame, metric: str = "top1") -> Figure:
-    """A row for each copy of the data, and a column for each size and method."""
+    """A row for each copy of the data and method, and a column for each size."""
     sweeps = _with_results(sweeps)
-    copies, columns = list(sweeps.data.unique()), list(dict.fromkeys(zip(sweeps.method, sweeps.group, strict=True)))
+    lines, sizes = list(dict.fromkeys(zip(sweeps.data, sweeps.method, strict=True))), list(sweeps.group.unique())
     alt = "Each model's score on the validation split against its peak learning rate"
-    figure, grid = panels(max(1, len(copies)), max(1, len(columns)), 0.6 + 2.2 * max(1, len(copies)), sweeps, alt)
+    figure, grid = panels(len(lines) or 1, len(sizes) or 1, 0.6 + 2.2 * (len(lines) or 1), sweeps, alt, sharey="col")
     for (label, method, group), rows in sweeps.groupby(["data", "method", "group"], sort=False):
-        axes, rows = grid[copies.index(label), columns.index((method, group))], rows[rows.status != "not run"]
+        axes, rows = grid[lines.index((label, method)), sizes.index(group)], rows[rows.status != "not run"]
         for model, tried in rows.groupby("model", sort=False):
             axes.semilogx(tried.lr, tried[metric], label=plain(model), **look(model))
         if len(failed := rows[rows.failed]):
