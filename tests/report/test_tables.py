@@ -11,7 +11,7 @@ from harness import ROOT, asked, invent, pair_of, put, runs_of
 from scipy import stats
 
 from uvit.report import Study, Table, finding, lead_against_size, learning_curves, results_table, weight_densities
-from uvit.report.style import render
+from uvit.report.style import finish, panels, render
 
 AWKWARD = r"=my_set & 50% $x$ <b>#1<b> \input{a}, [é] ~^--"
 SCORES = pair_of([30.0, 31.0, 29.5], [33.0, 33.5, 33.0])
@@ -105,6 +105,14 @@ def test_the_two_models_of_a_pair_stand_at_one_size():
     invent(SCORES)
     vit, uvit = lead_against_size(runs_of(scales=("small",))).axes[0].lines
     assert list(vit.get_xdata()) == list(uvit.get_xdata())
+
+
+def test_an_empty_panel_leaves_its_neighbour_a_scale():
+    _, ((full,), (empty,)) = panels(2, 1, 4, "", "", sharey="col")
+    full.semilogy([1, 1000])
+    finish(empty)
+    assert full.get_yscale() == "log" and {10, 100} <= set(full.get_yticks())
+    assert full.get_yticklabels() and not empty.get_yticklabels()
 
 
 def test_curves_are_the_records_and_pass_over_a_tiny_sample():

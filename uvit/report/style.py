@@ -62,7 +62,8 @@ def finish(axes: Any, legend: bool = True, **labels: Any) -> None:
     """Label a panel, and say "not run" in one that has nothing to show."""
     axes.set(**labels)
     if not axes.has_data():
-        axes.set(xscale="linear", yscale="linear", xticks=[], yticks=[])
+        # Hidden, not removed: a neighbour may share them.
+        axes.tick_params(which="both", left=False, bottom=False, labelleft=False, labelbottom=False)
         axes.text(0.5, 0.5, "not run", ha="center", va="center", color="0.4", transform=axes.transAxes)
     elif legend and axes.get_legend_handles_labels()[0]:
         axes.legend(fontsize=7)
