@@ -127,19 +127,26 @@ def test_muon_must_take_away_half_the_lead(lead, word):
 
 
 @pytest.mark.parametrize(
-    ("large", "word", "fate"),
-    [(-1.0, "supported", "takes away"), (4.0, "supported", "halves"), (9.0, "inconclusive", "does not always halve")],
+    ("small", "large", "word", "fate"),
+    [
+        (-0.5, -1.0, "supported", "reverses"),
+        (-0.5, 9.0, "inconclusive", "can reverse"),
+        (0.5, 4.0, "supported", "at least halves"),
+        (0.5, 9.0, "inconclusive", "does not always halve"),
+    ],
 )
-def test_under_muon_each_pair_is_held_to_its_own_lead(large, word, fate):
+def test_under_muon_each_pair_is_held_to_its_own_lead(small, large, word, fate):
     invent(pair_of(VIT, UVIT))
     invent(pair_of(VIT, [40.0, 41.1, 39.4]), scales=("large",))
-    under_muon(-0.5, "small")
+    under_muon(small, "small")
     assert verdicts(MUON_ELSEWHERE) == ["not run"]
     under_muon(large, "large")
     (judged,) = judge(MUON_ELSEWHERE, runs_of)
-    assert (judged.verdict, judged.leads.lead.tolist()) == (word, pytest.approx([3 / 2 + 0.5, 10 / 2 - large]))
+    assert (judged.verdict, judged.leads.lead.tolist()) == (word, pytest.approx([3 / 2 - small, 10 / 2 - large]))
     readme = with_results((ROOT / "README.md").read_text(), Workspace())
-    assert f"optimiser {fate} that" in readme and f"-0.5 for the smallest pair, {large:+.1f} for the largest" in readme
+    assert f"optimiser {fate} that" in readme
+    assert f"{small:+.1f} for the smallest pair, {large:+.1f} for the largest" in readme
+    assert f"| +3.0 | {small:+.1f} | +13.47 |" in readme and f"| +10.0 | {large:+.1f} | -0.15 |" in readme
 
 
 def test_the_papers_own_numbers_are_read_as_it_states_them():
@@ -155,4 +162,5 @@ def test_the_readme_follows_from_the_records():
     invent(pair_of(UVIT, VIT))
     invent(pair_of(VIT, [None] * 3), scales=("large",))
     changed = with_results(readme, Workspace())
-    assert "do not always beat" in changed and "| 33.2 | 30.2 | -3.0 |" in changed and "| 30.2 | failed |  |" in changed
+    assert "do not always beat" in changed and "| 33.2 | 30.2 | -3.0 | not run |" in changed
+    assert "| 30.2 | failed | failed |" in changed

@@ -38,7 +38,8 @@ def _size(runs_of: RunsOf) -> Iterator[str]:
         rates = "with each at its own best learning rate" if leads.tuned.all() else "at preset learning rates"
         shrinks = judge(list(CLAIMS.values())[4][1], runs_of)[0]
         yield (
-            f"**Small uViTs {verb} beat ViTs of their size**, {rates}: on CIFAR-100, by {span(leads, 1)} points. "
+            f"**Under the paper's optimiser, AdamW, small uViTs {verb} beat ViTs of their size**, {rates}: "
+            f"on CIFAR-100, by {span(leads, 1)} points. "
             + (TRENDS[shrinks.verdict] if len(shrinks.leads) else TRENDS["not run"])
         )
 
@@ -49,9 +50,11 @@ def _optimiser(runs_of: RunsOf) -> Iterator[str]:
     adamw = leads[leads.method == "AdamW"].merge(muon[["data", "group"]]).query("complete and not failed")
     if len(muon) and len(adamw) == len(muon):
         halved = muon.set_index("group").lead.le(adamw.set_index("group").lead / 2)
-        fate = "takes away" if (muon.lead <= 0).all() else "halves" if halved.all() else "does not always halve"
+        fate = "at least halves" if halved.all() else "does not always halve"
+        if (behind := muon.high < 0).any():
+            fate = "reverses" if behind.all() else "can reverse"
         each = ", ".join(f"{lead.lead:+.1f} for the {PAIRS[lead.group]} pair" for lead in muon.itertuples())
-        yield f"**Another optimiser {fate} that lead.** With Muon for AdamW, and both models tuned again, it is {each}."
+        yield f"**Another optimiser {fate} that lead.** Under Muon, with both models tuned again, it is {each}."
 
 
 def _gelu(runs_of: RunsOf) -> Iterator[str]:
@@ -96,15 +99,19 @@ def _headline(runs_of: RunsOf) -> Iterator[str]:
     def score(rows: pd.DataFrame) -> str:
         return "failed" if rows.failed.any() else "not run" if rows.top1.isna().any() else f"{rows.top1.mean():.1f}"
 
+    def cell(leads: pd.DataFrame) -> str:
+        finished = len(leads) and leads.complete.all()
+        return "failed" if leads.failed.any() else f"{leads.lead.item():+.1f}" if finished else "not run"
+
     runs = runs_of("table5").query("dataset == 'cifar100'")
+    adamw, muon = paired(runs, "uViT", "ViT"), paired(runs_of("muon").query("method == 'Muon'"), "uViT", "ViT")
     claimed = paired(reported("table5").query("dataset == 'imagenet1k'"), "uViT", "ViT").set_index("group").lead
-    yield "| Pair | Our data | ViT top-1 | uViT top-1 | Our lead | Lead reported on ImageNet-1k |"
-    yield "| --- | --- | ---: | ---: | ---: | ---: |"
-    for lead in best_of_each(paired(runs, "uViT", "ViT")).itertuples():
-        both = runs[(runs.data == lead.data) & (runs.group == lead.group)]
+    yield "| Pair | Our data | ViT top-1 | uViT top-1 | Our lead | Under Muon | Lead reported on ImageNet-1k |"
+    yield "| --- | --- | ---: | ---: | ---: | ---: | ---: |"
+    for lead in best_of_each(adamw).itertuples():
+        both, *leads = (rows[(rows.data == lead.data) & (rows.group == lead.group)] for rows in (runs, adamw, muon))
         vit, uvit = score(both[both.model == "ViT"]), score(both[both.model == "uViT"])
-        ours = f"{lead.lead:+.1f}" if lead.complete and not lead.failed else ""
-        pair = PAIRS[lead.group].capitalize()
+        pair, ours = PAIRS[lead.group].capitalize(), " | ".join(map(cell, leads))
         yield f"| {pair} | {lead.data} | {vit} | {uvit} | {ours} | {claimed[lead.group]:+.2f} |"
 
 
