@@ -115,6 +115,13 @@ def test_an_empty_panel_leaves_its_neighbour_a_scale():
     assert full.get_yticklabels() and not empty.get_yticklabels()
 
 
+def test_every_panel_with_scores_has_both_scales_when_others_are_not_run():
+    runs = runs_of("table4", results=ROOT / "results")
+    runs.loc[(runs.method == "probe") | (runs.model == "uViT"), ["status", "top1"]] = "not run", None
+    (drawn,) = (axes for axes in lead_against_size(runs[runs.data == runs.data.iloc[0]]).axes if axes.has_data())
+    assert drawn.get_yticklabels() and drawn.get_xticklabels()
+
+
 def test_curves_are_the_records_and_pass_over_a_tiny_sample():
     runs = runs_of("table6", results=ROOT / "results")
     first = runs[(runs.status == "done") & ~runs.tiny].iloc[0]

@@ -58,6 +58,9 @@ def lead_against_size(runs: pd.DataFrame, metric: str = "top1") -> Figure:
             bottom.axhline(0, color=COLOURS["ViT"], linewidth=0.8)
             bottom.plot([sizes[lead.group]] * lead.seeds, lead.differences, ".", color="0.6")
             bottom.errorbar(sizes[lead.group], lead.lead, lead.high - lead.lead, **MEAN)
+        # The panel that would carry a shared scale may be empty.
+        top.tick_params(labelleft=True, labelbottom=not bottom.has_data())
+        bottom.tick_params(labelleft=True)
         title = plain(", ".join(filter(None, names)))
         finish(top, top is grid[0, 0] or len(failed) > 0, title=title, ylabel=f"Test {AXIS_LABELS[metric]}")
         finish(bottom, xlabel="Parameters", ylabel=f"uViT's lead ({'points' if metric == 'top1' else 'nats'})")
