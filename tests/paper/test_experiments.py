@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -129,6 +130,12 @@ def test_every_committed_record_is_shown_by_an_experiment_and_names_its_code():
     for path in Results(ROOT / "results").paths():
         if path.parent.name == "records":
             assert path.stem.removesuffix(".2") in shown and read_record(path).run["commit"], path.name
+
+
+def test_the_manual_gives_the_fingerprints_of_the_committed_records_images():
+    copies = [read_record(path).copies[0] for path in (ROOT / "results/records").glob("*.json")]
+    recorded = {copy["fingerprint"][:8] for copy in copies if copy and "eval_images" in copy}
+    assert set(re.findall(r"`([0-9a-f]{8})`", (ROOT / "docs/datasets.md").read_text("utf-8"))) == recorded
 
 
 @pytest.mark.parametrize("budget", BUDGETS)
