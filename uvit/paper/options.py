@@ -81,7 +81,9 @@ class PretrainOptions(ScheduleOptions):
     optimizer: Literal["adamw", "muon"] | None = None
     lr: float | None = None
     """The peak learning rate."""
+    warmup_epochs: float | None = None
     warmup_steps: int | None = None
+    """Takes the place of --warmup-epochs."""
     schedule_epochs: float | None = None
     """The epoch at which the cosine ends, if not the last."""
     weight_decay: float | None = None
@@ -102,8 +104,11 @@ class PretrainOptions(ScheduleOptions):
         scale = None if is_toy else self.scale or budget.control_scale
 
         preset = presets.lookup(name, dataset, self._family, scale)
+        recipe = self._rescheduled(preset.recipe)
+        if self.warmup_epochs is not None:
+            recipe = replace(recipe, warmup_epochs=self.warmup_epochs, warmup_steps=None)
         recipe = replace(
-            self._rescheduled(preset.recipe),
+            recipe,
             **_given(lr=self.lr, warmup_steps=self.warmup_steps, schedule_epochs=self.schedule_epochs),
             **_given(weight_decay=self.weight_decay, dropout=self.dropout),
             optimizer="muon" if self.optimizer == "muon" else None,

@@ -40,6 +40,7 @@ class Recipe:
         require_within("epochs", self.epochs, 1, 100_000)
         require_within("batch_size", self.batch_size, 1, 2**20)
         require_within("schedule_epochs", self.schedule_epochs, 0.001, 100_000)
+        require_within("warmup_epochs", self.warmup_epochs, 0, 100_000)
         require_within("warmup_steps", self.warmup_steps, 0, 10**9)
         require_within("weight_decay", self.weight_decay, 0, 1000)
         require_within("dropout", self.dropout, 0, 0.99)
