@@ -65,6 +65,36 @@ def test_replayed_steps_equal_plain_ones_dropout_included(flags, precision):
     assert replayed.replay and not plain.replay
 
 
+def gradients(trainer, step):
+    """Of one fixed batch, under the dropout of `step`."""
+    batch = next(trainer.task.training(0, 0, trainer.batch_size, trainer.parts))
+    trainer.model.train().zero_grad()
+    trainer._accumulate(batch, step, 0)
+    return [parameter.grad.clone() for parameter in trainer.parameters]
+
+
+def largest_error(ours, theirs):
+    return max(float((a - b).norm() / b.norm()) for a, b in zip(ours, theirs, strict=True))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dim", [128, 160])
+def test_a_compiled_step_has_the_plain_gradients(dim):
+    job = tiny_job(**SHAPES, dim=dim, heads=4, dropout=0)
+    compiled, plain = trainer_for(job, compile=True), trainer_for(job)
+    plain.replays = False
+    for block in (*compiled.model.blocks, *plain.model.blocks):
+        block.attn.qkv.weight.data *= 5  # far from uniform attention, which would hide mistakes
+    assert largest_error(gradients(compiled, 0), gradients(plain, 0)) < 0.02
+
+
+@pytest.mark.cuda
+def test_a_compiled_steps_dropout_follows_the_step():
+    trainer = trainer_for(tiny_job(**SHAPES, dim=128, heads=4), compile=True)
+    first, second, again = (gradients(trainer, step) for step in (0, 1, 0))
+    assert largest_error(again, first) < 1e-3 < 0.05 < largest_error(second, first)
+
+
 @pytest.mark.cuda
 def test_mixup_is_not_replayed():
     assert not trainer_for(tiny_job(dataset="shapes", recipe="large", img_size=32, batch_size=16)).replays
