@@ -114,12 +114,14 @@ class Trainer:
     def evaluate(self, exact: bool = False) -> dict[str, float]:
         """Accuracy and loss, with each example counted once. `exact` means in fp32, whatever precision trains."""
         machine, totals = self.machine, torch.zeros(3, device=self.machine.device)
+        machine.use_tf32(not exact)
         for inputs, labels in self.task.evaluation(self.micro_batch, machine.rank, machine.ranks):
             with nullcontext() if exact else self.autocast():
                 logits, labels = self.model.eval()(inputs).float().flatten(0, -2), labels.flatten()
             totals[0] += len(labels)
             totals[1] += (logits.argmax(1) == labels).sum()
             totals[2] += F.cross_entropy(logits, labels, reduction="sum")
+        machine.use_tf32(True)
         count, correct, loss = machine.sum(totals).tolist()
         return {"top1": 100 * correct / count, "loss": loss / count, "evaluated": int(count)}
 
