@@ -35,6 +35,13 @@ def test_ids_stay_where_they_are():
     ]
 
 
+@pytest.mark.parametrize("recipe", ["toy", "large"])
+def test_a_warm_up_in_epochs_is_not_stretched_and_replaces_the_recipes(recipe):
+    settings = {"dataset": "cifar10", "recipe": recipe, "epochs": 200, "warmup_epochs": 10}
+    assert asked(**settings).recipe.warmup_length(390) == 3900
+    assert asked(**settings, warmup_steps=7).recipe.warmup_length(390) == 7
+
+
 def test_a_setting_makes_another_job_and_a_preset_does_not():
     changes = [{}, {"seed": 1}, {"lr": 1e-3}, {"epochs": 3}, {"batch_size": 32}, {"arch": "xvit"}, {"dropout": 0.2}]
     changes += [{"qk_norm": True}, {"optimizer": "muon"}]
