@@ -9,7 +9,7 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache
 from itertools import count
@@ -39,7 +39,8 @@ from uvit.training.recipes import RECIPES
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CORES = available_cores()
-STEPS = 32  # one whole chunk of augmentation
+ON_GPU = DEVICE.type == "cuda"
+STEPS = 390 if ON_GPU else 32  # one whole chunk of augmentation
 PHOTO_BATCH = 16
 # Each of these functions sets itself up, and returns the work to time; the work returns how many images it took.
 Work = Callable[[], int]
@@ -55,8 +56,9 @@ def arrays(data_dir: Path) -> baseline.Arrays:
     return baseline.Arrays(pixels, split.labels.tolist())
 
 
-def our_training(threads: int, data_dir: Path, arch: str) -> Work:
-    trainer = prepare(toy_job(arch), open_data("cifar10", data_dir), Machine(Runtime(threads=threads)))
+def our_training(threads: int, data_dir: Path, arch: str, compiled: bool = False) -> Work:
+    machine = Machine(Runtime(threads=threads, compile=compiled))
+    trainer = prepare(toy_job(arch), open_data("cifar10", data_dir), machine)
     epochs = count(0, trainer.steps_per_epoch)
 
     def work() -> int:
@@ -67,7 +69,7 @@ def our_training(threads: int, data_dir: Path, arch: str) -> Work:
 
 
 def plain_training(threads: int, data_dir: Path, archs: tuple[str, ...], workers: int) -> Work:
-    batches = baseline.batches(arrays(data_dir), workers, pin=DEVICE.type == "cuda")
+    batches = baseline.batches(arrays(data_dir), workers, pin=ON_GPU)
     models = [baseline.toy_model(arch).to(DEVICE) for arch in archs]
     optimizers = [torch.optim.AdamW(model.parameters(), 5e-4, weight_decay=1e-3) for model in models]
 
@@ -128,25 +130,27 @@ def matrix_products(threads: int, onednn: bool) -> Work:
     matrix = torch.randn(2500, 2500, device=DEVICE)
     if onednn:
         use_onednn(layer)
-    return lambda: round(len([layer(matrix) for _ in range(4)]) * 2 * 2500**3 / 1e9)
+    return lambda: round(len([layer(matrix).shape for _ in range(2000 if ON_GPU else 4)]) * 2 * 2500**3 / 1e9)
 
 
 @cache
 def _prepared(setup: Callable[..., Work], threads: int, arguments: tuple) -> Work:
     torch.set_num_threads(threads)
+    if ON_GPU:
+        torch.set_float32_matmul_precision("high")  # the baseline gets TF32 too
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
     return setup(threads, *arguments)
 
 
 def _perform(setup: Callable[..., Work], threads: int, *arguments: Any) -> tuple[int, float]:
     images = _prepared(setup, threads, arguments)()
-    if DEVICE.type == "cuda":
+    if ON_GPU:
         torch.cuda.synchronize()
     return images, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
 
 
 def race(contenders: dict[str, list[tuple]], repeats: int) -> dict[str, tuple[list[float], float]]:
-    """Each contender's rates and peak GB a process. Its tasks run side by side; the first round only warms up."""
+    """Each contender's rates and peak GB a process. Its tasks run side by side, after one round to warm up."""
     outcomes: dict[str, tuple[list[float], float]] = dict.fromkeys(contenders, ([], 0.0))
     with ExitStack() as stack:
         context = multiprocessing.get_context("spawn")
@@ -154,14 +158,19 @@ def race(contenders: dict[str, list[tuple]], repeats: int) -> dict[str, tuple[li
             name: [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in tasks]
             for name, tasks in contenders.items()
         }
-        for turn in range(repeats + 1):
-            for name, tasks in contenders.items():
+
+        def submit(name: str) -> list[Future]:
+            return [pool.submit(_perform, *task) for pool, task in zip(pools[name], contenders[name], strict=True)]
+
+        for warming in [future for name in contenders for future in submit(name)]:
+            warming.result()
+        for _ in range(repeats):
+            for name in contenders:
                 time.sleep(0.5)  # the last contender's loader finishes prefetching
                 start = time.perf_counter()
-                futures = [pool.submit(_perform, *task) for pool, task in zip(pools[name], tasks, strict=True)]
-                images, peaks = zip(*(future.result() for future in futures), strict=True)
+                images, peaks = zip(*(future.result() for future in submit(name)), strict=True)
                 rate = sum(images) / (time.perf_counter() - start)
-                outcomes[name] = outcomes[name][0] + [rate] * (turn > 0), max(peaks)
+                outcomes[name] = [*outcomes[name][0], rate], max(peaks)
     return outcomes
 
 
@@ -205,7 +214,8 @@ def main(
     """
     hardware = Machine(Runtime()).hardware
     print(f"{hardware}, {CORES} cores, torch {torch.__version__}; medians of {repeats}, with range")
-    kernels = {name: [(matrix_products, CORES, name == "oneDNN")] for name in ("torch's default", "oneDNN")}
+    libraries = ["torch's default"] if ON_GPU else ["torch's default", "oneDNN"]
+    kernels = {name: [(matrix_products, CORES, name == "oneDNN")] for name in libraries}
     ceiling = 0.0
     for name, (rates, _) in race(kernels, repeats).items():
         ceiling = max(ceiling, rate := statistics.median(rates))
@@ -214,12 +224,17 @@ def main(
         )
     if "train" in parts:
         pair, half = ("xvit", "uvit"), max(1, CORES // 2)
+        # Beside a GPU the cores are for the baseline's loader; without one they are for the model.
+        threads, shared, workers = (1, 1, [CORES - 1]) if ON_GPU else (CORES, half, [0, 1, CORES])
+        loaders = half - 1 if ON_GPU else 0
         contenders: dict[str, list[tuple]] = {
-            **{f"baseline, {n} workers": [(plain_training, CORES, data_dir, pair, n)] for n in (0, 1, CORES)},
-            "the plain loop, side by side": [(plain_training, half, data_dir, (arch,), 0) for arch in pair],
-            "ours, uViT alone": [(our_training, CORES, data_dir, "uvit")],
-            "ours, side by side": [(our_training, half, data_dir, arch) for arch in pair],
+            **{f"baseline, {n} workers": [(plain_training, threads, data_dir, pair, n)] for n in workers},
+            "the plain loop, side by side": [(plain_training, shared, data_dir, (arch,), loaders) for arch in pair],
+            "ours, uViT alone": [(our_training, threads, data_dir, "uvit")],
+            "ours, side by side": [(our_training, shared, data_dir, arch) for arch in pair],
         }
+        if ON_GPU:
+            contenders["ours, side by side, compiled"] = [(our_training, 1, data_dir, arch, True) for arch in pair]
         gflop = 6 * count_macs(toy_job("uvit").model, 10) / 1e9
         show("Training xViT and uViT (6, 4, 128) on CIFAR-10", contenders, repeats, gflop, ceiling)
     if "augment" in parts:
@@ -239,7 +254,8 @@ def main(
         names = {"baseline: timm's ViT-S": "vit_small_patch16_224", "uViT-S": "uvit_small_patch16_224"}
         gflop = 6 * count_macs(PretrainOptions(budget="paper", scale="small").job(Workspace()).model, 1000) / 1e9
         contenders = {label: [(small_step, CORES, name)] for label, name in names.items()}
-        contenders["uViT-S through oneDNN"] = [(small_step, CORES, names["uViT-S"], True)]
+        if not ON_GPU:
+            contenders["uViT-S through oneDNN"] = [(small_step, CORES, names["uViT-S"], True)]
         show(f"A training step of {PHOTO_BATCH} images at 224 px", contenders, repeats, gflop, ceiling)
     if "memory" in parts:
         memory_over_epochs(data_dir)

@@ -185,26 +185,6 @@ def test_bf16_learns_and_its_weights_are_scored_in_fp32(tmp_path):
     )
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("runtime", [{"precision": "fp16"}, {"precision": "bf16"}, {"compile": True}])
-def test_the_gpu_path_learns(runtime):
-    assert execute(asked(), **runtime).metrics["top1"] > 85
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_gpu_step_does_not_synchronise(precision):
-    trainer = trainer_for(tiny_job(dataset="shapes", recipe="toy"), precision=precision)
-    list(trainer.steps(0, 6))
-    steps = trainer.steps(6, 12)  # a new epoch, so that its augmentation is watched too
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        losses = [loss for loss, _ in steps]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert torch.stack(losses).isfinite().all()
-
-
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_loss_scaler_changes_nothing_and_only_fp16_moves_it(precision):
     plain, scaled, resumed = (trainer_for(tiny_job()) for _ in range(3))

@@ -27,6 +27,7 @@ Batch = tuple[Tensor, Tensor]
 Statistics = tuple[Sequence[float], Sequence[float]]
 Item = tuple[int, np.ndarray, np.ndarray | None]  # training (0) or evaluation (1) images, and their random draws
 CHUNK_PIXELS = 2**22  # augmented at once: 4,096 images of 32 px
+GPU_CHUNK_PIXELS = 2**26  # a chunk costs a GPU about the same whatever its size
 
 
 def epoch_order(images: int, batch_size: int, seed: int, epoch: int, repeats: int = 1) -> np.ndarray:
@@ -148,7 +149,8 @@ class Feed:
             yield from self._decoded([(0, order[part], uniforms(*address, part, count=PHOTO_DRAWS)) for part in parts])
             return
         pixels, labels = self.resident[split]
-        together = max(1, CHUNK_PIXELS // pixels.shape[-1] ** 2 // len(parts[0]))
+        chunk_pixels = GPU_CHUNK_PIXELS if self.device.type == "cuda" else CHUNK_PIXELS
+        together = max(1, chunk_pixels // pixels.shape[-1] ** 2 // len(parts[0]))
         for first in range(0, len(parts), together):
             chunk = parts[first : first + together]
             positions = np.concatenate(chunk)

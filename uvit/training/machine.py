@@ -110,8 +110,12 @@ class Machine:
         default_workers = 0 if self.device.type == "cpu" else min(self.cores, 32)
         self.workers = default_workers if runtime.workers is None else runtime.workers
         self.set_threads()
+        self.use_tf32(True)
+
+    def use_tf32(self, wanted: bool) -> None:
         if self.device.type == "cuda":
-            torch.set_float32_matmul_precision("high")  # TF32
+            torch.set_float32_matmul_precision("high" if wanted else "highest")
+            torch.backends.cudnn.allow_tf32 = wanted
 
     def set_threads(self, flops_of_a_step: float = 1e30) -> None:
         needed = max(1, math.ceil(flops_of_a_step / FLOPS_FOR_A_THREAD))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from uvit.data.feed import Batch
 from uvit.data.randomness import Stream, random_bits
 from uvit.errors import require
-from uvit.training import cpu
+from uvit.training import cpu, gpu
 from uvit.training.machine import Machine
 from uvit.training.optimizers import make_optimizer
 from uvit.training.recipes import Recipe
@@ -56,6 +57,11 @@ class Trainer:
         # On CUDA a scaler skips a non-finite update without a wait for the device, so there it is always on.
         scale = 2.0**16 if self.precision == "fp16" else 1.0
         self.scaler = torch.amp.GradScaler("cuda", scale, enabled=machine.device.type == "cuda")
+        # A replay is one whole batch, and cannot follow MixUp, whose draws are made on the host.
+        is_one_pass = len(self.parts) == machine.ranks == 1 and not model.grad_checkpointing
+        mixes = recipe.augmentation.mixup or recipe.augmentation.cutmix
+        self.replays = machine.device.type == "cuda" and is_one_pass and not mixes and gpu.can_replay(model)
+        self.replay: gpu.Replay | None = None
 
     def autocast(self) -> Any:
         half = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(self.precision)
@@ -75,13 +81,18 @@ class Trainer:
 
     def _accumulate(self, batch: Batch, step: int, index: int) -> Tensor:
         machine = self.machine
+        if self.replays and not self.replay:
+            self.replay = gpu.Replay(partial(self._backward, step=step), batch, self.model)
         machine.seed_dropout(int(random_bits(self.seed, Stream.DROPOUT, step, machine.rank, index)[0]))
         more_to_come = index < len(self.parts) - 1
         with machine.accelerator.no_sync(self.parallel) if more_to_come else nullcontext():
-            with self.autocast():
-                loss = self.task.loss(self.forward, batch, self.seed, step) / self.batch_size
-            # Every example weighs the same, however the batch was cut. Ranks' gradients are averaged, hence × ranks.
-            self.scaler.scale(loss * machine.ranks).backward()
+            return self.replay(batch) if self.replay else self._backward(batch, step)
+
+    def _backward(self, batch: Batch, step: int) -> Tensor:
+        with self.autocast():
+            loss = self.task.loss(self.forward, batch, self.seed, step) / self.batch_size
+        # Every example weighs the same, however the batch was cut. Ranks' gradients are averaged, hence × ranks.
+        self.scaler.scale(loss * self.machine.ranks).backward()
         return loss.detach()
 
     def _update(self, step: int) -> Tensor:
@@ -103,12 +114,14 @@ class Trainer:
     def evaluate(self, exact: bool = False) -> dict[str, float]:
         """Accuracy and loss, with each example counted once. `exact` means in fp32, whatever precision trains."""
         machine, totals = self.machine, torch.zeros(3, device=self.machine.device)
+        machine.use_tf32(not exact)
         for inputs, labels in self.task.evaluation(self.micro_batch, machine.rank, machine.ranks):
             with nullcontext() if exact else self.autocast():
                 logits, labels = self.model.eval()(inputs).float().flatten(0, -2), labels.flatten()
             totals[0] += len(labels)
             totals[1] += (logits.argmax(1) == labels).sum()
             totals[2] += F.cross_entropy(logits, labels, reduction="sum")
+        machine.use_tf32(True)
         count, correct, loss = machine.sum(totals).tolist()
         return {"top1": 100 * correct / count, "loss": loss / count, "evaluated": int(count)}
 

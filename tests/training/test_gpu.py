@@ -1,0 +1,110 @@
+import numpy as np
+import pytest
+import torch
+from harness import SMALL, asked, execute, tiny_job, trainer_for
+
+from uvit.data.feed import Feed
+from uvit.models.architectures import ARCHITECTURES, Transformer
+from uvit.models.attenfeed import UnifiedBlock
+from uvit.training.gpu import can_replay
+
+SHAPES = {"dataset": "shapes", "recipe": "toy"}
+
+
+def test_only_models_that_we_know_are_replayed():
+    class Mine(UnifiedBlock):
+        pass
+
+    assert all(can_replay(Transformer(arch, **SMALL)) for arch in ARCHITECTURES)
+    assert not can_replay(Transformer("mine", block_fn=Mine, **SMALL))
+    assert not can_replay(torch.nn.BatchNorm1d(4))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("runtime", [{"precision": "fp16"}, {"precision": "bf16"}, {"compile": True}])
+def test_the_gpu_path_learns(runtime):
+    assert execute(asked(), **runtime).metrics["top1"] > 85
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_gpu_step_does_not_synchronise(precision):
+    trainer = trainer_for(tiny_job(**SHAPES), precision=precision)
+    list(trainer.steps(0, 6))
+    steps = trainer.steps(6, 12)  # a new epoch, so that its augmentation is watched too
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = [loss for loss, _ in steps]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.stack(losses).isfinite().all()
+
+
+def outcomes(trainer):
+    """Each step's loss and gradient norm, with an evaluation between two epochs."""
+    first = list(trainer.steps(0, 6))
+    trainer.evaluate()
+    return torch.tensor(first + list(trainer.steps(trainer.steps_per_epoch, trainer.steps_per_epoch + 6)))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("flags", "precision"),
+    [
+        (SHAPES, "fp32"),
+        (SHAPES, "fp16"),
+        (SHAPES | {"arch": "vit", "optimizer": "muon"}, "fp32"),
+        ({"dataset": "sums"}, "fp32"),
+    ],
+)
+def test_replayed_steps_equal_plain_ones_dropout_included(flags, precision):
+    job = tiny_job(**flags, lr=1e-2, dropout=0.3)
+    replayed, plain = (trainer_for(job, precision=precision) for _ in range(2))
+    plain.replays = False
+    torch.testing.assert_close(outcomes(replayed), outcomes(plain), rtol=1e-3, atol=0, equal_nan=True)
+    assert replayed.replay and not plain.replay
+
+
+def gradients(trainer, step):
+    """Of one fixed batch, under the dropout of `step`."""
+    batch = next(trainer.task.training(0, 0, trainer.batch_size, trainer.parts))
+    trainer.model.train().zero_grad()
+    trainer._accumulate(batch, step, 0)
+    return [parameter.grad.clone() for parameter in trainer.parameters]
+
+
+def largest_error(ours, theirs):
+    return max(float((a - b).norm() / b.norm()) for a, b in zip(ours, theirs, strict=True))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dim", [128, 160])
+def test_a_compiled_step_has_the_plain_gradients(dim):
+    job = tiny_job(**SHAPES, dim=dim, heads=4, dropout=0)
+    compiled, plain = trainer_for(job, compile=True), trainer_for(job)
+    plain.replays = False
+    for block in (*compiled.model.blocks, *plain.model.blocks):
+        block.attn.qkv.weight.data *= 5  # far from uniform attention, which would hide mistakes
+    assert largest_error(gradients(compiled, 0), gradients(plain, 0)) < 0.02
+
+
+@pytest.mark.cuda
+def test_a_compiled_steps_dropout_follows_the_step():
+    trainer = trainer_for(tiny_job(**SHAPES, dim=128, heads=4), compile=True)
+    first, second, again = (gradients(trainer, step) for step in (0, 1, 0))
+    assert largest_error(again, first) < 1e-3 < 0.05 < largest_error(second, first)
+
+
+@pytest.mark.cuda
+def test_mixup_is_not_replayed():
+    assert not trainer_for(tiny_job(dataset="shapes", recipe="large", img_size=32, batch_size=16)).replays
+
+
+@pytest.mark.cuda
+def test_a_gpu_augments_as_a_cpu_does():
+    feed = trainer_for(tiny_job(**SHAPES)).task.feed
+    on_cpu = Feed(feed.data, feed.settings, feed.size, None, torch.device("cpu"))
+    ours, theirs = (next(each.training(0, 0, 512, [np.arange(512)])) for each in (feed, on_cpu))
+    assert torch.equal(ours[1].cpu(), theirs[1])
+    # Rounding may move a pixel by one level, which a second operation can magnify.
+    assert ((ours[0].cpu() - theirs[0]).abs() > 0.05).float().mean() < 1e-3
