@@ -1,13 +1,29 @@
 """What speeds up a small model on CUDA, whose kernels take less time to run than to launch."""
 
 from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from uvit.data.feed import Batch
 
 WARM_UP_PASSES = 3
+TILES: Any = {"FORCE_USE_FLEX_ATTENTION": True, "BLOCK_M": 32, "BLOCK_N": 16, "num_warps": 1, "num_stages": 2}
+TILES |= {"BLOCK_M1": 16, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 16}  # of the backward pass
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, dropout_p: float = 0, is_causal: bool = False
+) -> Any:
+    """torch's fp32 kernel pads 65 tokens to 128, and would take most of a compiled step's time."""
+    is_small = v.dtype == torch.float32 and v.shape[-2] <= 128 and 16 <= v.shape[-1] <= 64
+    if torch.compiler.is_compiling() and is_small and attn_mask is None and not (dropout_p or is_causal):
+        return flex_attention(q, k, v, kernel_options=TILES)
+    return scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal)
 
 
 def can_replay(model: nn.Module) -> bool:
@@ -19,6 +35,7 @@ def can_replay(model: nn.Module) -> bool:
 class Replay:
     """A forward and backward pass, recorded once as a CUDA graph. Dropout still follows the generator's seed."""
 
+    @patch("torch.nn.functional.scaled_dot_product_attention", _attention)
     def __init__(self, backward: Callable[[Batch], Tensor], batch: Batch, model: nn.Module) -> None:
         self.batch, self.graph = (batch[0].clone(), batch[1].clone()), torch.cuda.CUDAGraph()
         stream = torch.cuda.Stream()
