@@ -70,7 +70,7 @@ def test_records_of_another_copy_do_not_count_as_done(tmp_path, typed):
 
 def test_a_run_says_what_its_flags_came_to_before_it_looks_for_data(typed):
     first, *_, last = typed("pretrain", "--dataset", "cifar100", "--scale", "small").splitlines()
-    assert re.search(r"uvit 12x8x640 .* 19,8\d\d,\d+ parameters; AdamW at learning rate 0.0005; 100 epochs", first)
+    assert re.search(r"uvit 12x8x640 .* 19,8\d\d,\d+ parameters; AdamW at learning rate 0.0005; 200 epochs", first)
     assert last.startswith("exit: error: The data set 'cifar100' was not found")
 
 

@@ -21,12 +21,14 @@ from uvit.report.runs import collect
 def test_ids_stay_where_they_are():
     jobs = [
         asked(dataset="cifar10"),
+        asked(dataset="cifar10", epochs=100, warmup_epochs=10),
         asked(budget="paper", scale="base"),
         asked(budget="laptop", arch="vit", lr=5e-4, holdout=0.1),
         asked(TransferOptions, budget="paper", dataset="stl10"),
         asked(SegmentOptions, dataset="voc", weights=PUBLIC_VIT),
     ]
     assert [job.id for job in jobs] == [
+        "train-uvit-6x4x128-cifar10-s0-1868e2b435",
         "train-uvit-6x4x128-cifar10-s0-c963d81fc4",
         "train-uvit-12x16x1280-imagenet1k-s0-1148f63daf",
         "train-vit-6x4x48-cifar100-s0-57c885fae7",
@@ -37,7 +39,7 @@ def test_ids_stay_where_they_are():
 
 @pytest.mark.parametrize("recipe", ["toy", "large"])
 def test_a_warm_up_in_epochs_is_not_stretched_and_replaces_the_recipes(recipe):
-    settings = {"dataset": "cifar10", "recipe": recipe, "epochs": 200, "warmup_epochs": 10}
+    settings = {"dataset": "cifar10", "recipe": recipe, "epochs": 50, "warmup_epochs": 10}
     assert asked(**settings).recipe.warmup_length(390) == 3900
     assert asked(**settings, warmup_steps=7).recipe.warmup_length(390) == 7
 
@@ -47,7 +49,7 @@ def test_a_setting_makes_another_job_and_a_preset_does_not():
     changes += [{"qk_norm": True}, {"optimizer": "muon"}]
     assert len({tiny_job(**change).id for change in changes}) == len(changes)
     spelt_out = {"depth": 6, "heads": 4, "dim": 128, "dataset": "cifar10", "recipe": "toy", "optimizer": "adamw"}
-    assert asked(**spelt_out, epochs=100).id == asked(budget="paper", dataset="cifar10").id
+    assert asked(**spelt_out, epochs=200).id == asked(budget="paper", dataset="cifar10").id
 
 
 @pytest.mark.parametrize(

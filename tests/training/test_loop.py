@@ -37,12 +37,12 @@ from uvit.training.step import Trainer
 @pytest.mark.parametrize(
     ("recipe", "steps_per_epoch", "rates"),
     [
-        (RECIPES["toy"], 390, {0: 5e-5, 1950: 2.75e-4, 3900: 5e-4, 21450: 2.55e-4, 39000: 1e-5}),
+        (RECIPES["toy"], 390, {0: 5e-5, 1950: 2.75e-4, 3900: 5e-4, 40950: 2.55e-4, 78000: 1e-5}),
         (RECIPES["large"], 312, {0: 0, 5000: 1.5e-3, 10_000: 3e-3, 51_800: 1.5e-3, 93_600: 0}),
         (RECIPES["deit"], 1250, {0: 1e-6, 6250: 1e-3, 190_625: 5.05e-4, 375_000: 1e-5}),
-        (RECIPES["toy"].with_epochs(2), 390, {0: 5e-5, 78: 5e-4, 429: 2.55e-4, 780: 1e-5}),
+        (RECIPES["toy"].with_epochs(2), 390, {0: 5e-5, 39: 5e-4, 286: 3.775e-4, 780: 1e-5}),
         (RECIPES["large"].with_epochs(30).with_batch_size(1024), 100, {1000: 7.5e-4, 2000: 3.75e-4}),
-        (replace(RECIPES["toy"], schedule_epochs=200), 10, {100: 5e-4, 1050: 2.55e-4, 2000: 1e-5}),
+        (replace(RECIPES["toy"], epochs=100, schedule_epochs=200), 10, {100: 5e-4, 1050: 2.55e-4, 2000: 1e-5}),
     ],
 )
 def test_rates(recipe, steps_per_epoch, rates):
@@ -56,6 +56,7 @@ def test_steps_equal_a_textbook_loop_on_the_whole_batch(tmp_path, recipe, micro_
     job = tiny_job(**PHOTOS | {"recipe": recipe, "lr": 1e-2, "dropout": 0})
     job = replace(job, recipe=replace(job.recipe, drop_path=0))
     trainer = trainer_for(job, micro_batch=micro_batch)
+    trainer.machine.use_tf32(False)  # its rounding is coarser than the tolerances below
     model, settings = copy.deepcopy(trainer.model), job.recipe
     groups = [
         {"params": [p], "weight_decay": 0 if recipe == "deit" and (p.ndim in (1, 3)) else settings.weight_decay}

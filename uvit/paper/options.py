@@ -164,7 +164,7 @@ class TransferOptions(ScheduleOptions):
     weights: str | None = None
     """A run's folder, a weights file or a hub name, in place of the budget's pre-trained model."""
     recipe: Literal["toy"] | None = None
-    """Use the toy recipe and its one learning rate: one reading of the paper's appendix B."""
+    """Use 100 epochs of the toy recipe, at its one learning rate: one reading of the paper's appendix B."""
     rates: tuple[float, ...] | None = None
     """The grid from which the learning rate is picked, on a validation split."""
 

@@ -23,6 +23,8 @@ class Preset(NamedTuple):
 DIGIT_AUGMENTATION = {"svhn": Augmentation(padding=2), "digits": Augmentation()}
 TOY = RECIPES["toy"]
 TOY_SVHN, TOY_DIGITS = (replace(TOY, augmentation=DIGIT_AUGMENTATION[name]) for name in ("svhn", "digits"))
+# The laptop budget shrinks these, and so warms up for a tenth of a run.
+SHORT, SHORT_SVHN, SHORT_DIGITS = (replace(recipe, epochs=100) for recipe in (TOY, TOY_SVHN, TOY_DIGITS))
 
 # By recipe, then data set. "laptop" is the toy recipe at the laptop budget.
 PRESETS = {
@@ -31,15 +33,15 @@ PRESETS = {
         OTHER: Preset(RECIPES["demo"], img_size=32, patch_size=8),
     },
     "laptop": {
-        "cifar10": Preset(TOY.with_epochs(20), img_size=32, patch_size=8),
-        "cifar100": Preset(TOY.with_epochs(20), img_size=32, patch_size=8),
-        "svhn": Preset(TOY_SVHN.with_epochs(20), img_size=32, patch_size=8),
-        "stl10": Preset(TOY, img_size=32, patch_size=8),
-        "tiny_imagenet": Preset(TOY.with_epochs(10), img_size=64, patch_size=8),
-        "imagenette": Preset(TOY, img_size=64, patch_size=8),
-        "digits": Preset(TOY_DIGITS.with_epochs(20), img_size=32, patch_size=8),
-        "shapes": Preset(TOY.with_epochs(20), img_size=32, patch_size=8),
-        OTHER: Preset(TOY.with_epochs(20), img_size=64, patch_size=8),
+        "cifar10": Preset(SHORT.with_epochs(20), img_size=32, patch_size=8),
+        "cifar100": Preset(SHORT.with_epochs(20), img_size=32, patch_size=8),
+        "svhn": Preset(SHORT_SVHN.with_epochs(20), img_size=32, patch_size=8),
+        "stl10": Preset(SHORT, img_size=32, patch_size=8),
+        "tiny_imagenet": Preset(SHORT.with_epochs(10), img_size=64, patch_size=8),
+        "imagenette": Preset(SHORT, img_size=64, patch_size=8),
+        "digits": Preset(SHORT_DIGITS.with_epochs(20), img_size=32, patch_size=8),
+        "shapes": Preset(SHORT.with_epochs(20), img_size=32, patch_size=8),
+        OTHER: Preset(SHORT.with_epochs(20), img_size=64, patch_size=8),
     },
     "toy": {
         "svhn": Preset(TOY_SVHN, img_size=32, patch_size=4),
@@ -82,7 +84,7 @@ class Transfer(NamedTuple):
 
 
 SMALL_SETS = ("stl10", "imagenette")  # a few thousand training images each
-TOY_TRANSFER = Transfer(TOY, (TOY.lr,))
+TOY_TRANSFER = Transfer(SHORT, (SHORT.lr,))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from uvit.paper.selection import PAIR, TOY_PAIR, Selection, contender
 
 RIVALS = ("vit-ffn2", "vit-ffn1", "xvit", "uvit-after")
 # The two readings of appendix B.1 that need runs. Epoch 100 of the second is the third.
-READINGS: dict[str, dict[str, Any]] = {"100 epochs": {}, "200 epochs": {"epochs": 200, "warmup_epochs": 10}}
+READINGS: dict[str, dict[str, Any]] = {"100 epochs": {"epochs": 100, "warmup_epochs": 10}, "200 epochs": {}}
 
 
 def _settings(chosen: Selection, scales: Sequence[str] = ()) -> Iterator[dict[str, Any]]:

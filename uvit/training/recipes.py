@@ -76,8 +76,9 @@ class Recipe:
 
 
 RECIPES = {
+    # Appendix B.1 says both 100 epochs and 10 + 190. The paper's scores need the 200.
     "toy": Recipe(
-        epochs=100,
+        epochs=200,
         batch_size=128,
         lr=5e-4,
         weight_decay=1e-3,
