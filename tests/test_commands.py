@@ -145,3 +145,10 @@ def test_the_shell_examples_run_up_to_their_first_step(as_a_reader, typed, monke
             assert "exit" not in output, output
         else:
             assert program in ("make", "jupyter", "sbatch", "uvit") or "benchmarks/" in line, line
+
+
+def test_a_reader_that_stops_early_gets_no_traceback():
+    command = [sys.executable, "-u", "-m", "uvit.cli", "plan", "table2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b"" and process.wait() == 1

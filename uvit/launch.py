@@ -47,6 +47,9 @@ def plain_errors() -> Iterator[None]:
         sys.exit(TRY_AGAIN)
     except UvitError as error:
         sys.exit(f"error: {error}")
+    except BrokenPipeError:  # as in `uvit plan | head`
+        sys.stdout = None  # or it would be flushed again at exit
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command resumes from the last checkpoint.")
     if torch.distributed.is_available() and torch.distributed.is_initialized():

@@ -86,7 +86,8 @@ def _protocol(runs_of: RunsOf) -> Iterator[str]:
     if (gaps := ours - theirs).notna().all():
         yield (
             f"**We {'reach' if gaps.abs().max() <= 1 else 'miss'} the paper's own scores.** Under its CIFAR-10 "
-            f"protocol our uViT is {gaps['uViT']:+.1f} points from the reported one, and our xViT {gaps['xViT']:+.1f}."
+            f"protocol our uViT is {gaps['uViT']:+.1f} points from the reported one, and our xViT {gaps['xViT']:+.1f}. "
+            "Its schedule can be read in three ways, and we took [the closest](notebooks/protocol.ipynb)."
         )
 
 
