@@ -75,10 +75,11 @@ def test_a_copy_that_has_only_a_sweep_is_not_given_the_validation_splits_size():
 
 
 def test_a_table_names_what_was_not_trained_in_fp32():
-    runs = runs_of("table2", "paper", ROOT / "results")
+    runs = runs_of("readings", "paper", ROOT / "results")
     halves = [run for run in runs.itertuples() if run.record and run.record.run["precision"] == "bf16"]
     (note,) = [note for note in results_table("", runs, ["top1"], "xViT").notes if note.startswith("Trained in bf16")]
     assert halves and all(f"{run.model} {run.shape} on {run.data}" in note for run in halves)
+    assert note.count(" on ") == len(halves) < runs.record.count()
 
 
 def test_reported_and_measured_stand_apart():
