@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate.state import AcceleratorState
 
 REAL_DATA = Path(os.environ.get("UVIT_TEST_DATA", Path(__file__).parents[2] / "shared/data")).resolve()
 NEEDS = {
@@ -26,6 +27,20 @@ def private_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def cpu_unless_marked(request, monkeypatch):
+    """A GPU rounds otherwise and saves less often, so only the tests marked `cuda` get it."""
+    monkeypatch.setenv("ACCELERATE_USE_CPU", str(not request.node.get_closest_marker("cuda")))
+    AcceleratorState._reset_state(reset_partial_state=True)  # it keeps its first device for the life of a process
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def each_device(request, monkeypatch):
+    monkeypatch.setattr("uvit.training.loop.GPU_LOG_STEPS", 1)  # so that a run can stop at any step
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)  # else two whole runs differ by rounding
+    return request.param
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from uvit.training.machine import Runtime
     ("flags", "jobs_per_gpu", "each"), [({"dataset": "cifar10"}, None, 8), ({"budget": "paper"}, None, 1), ({}, 3, 3)]
 )
 def test_small_models_share_a_gpu(monkeypatch, flags, jobs_per_gpu, each):
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)

@@ -78,9 +78,9 @@ def largest_error(ours, theirs):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("dim", [128, 160])
-def test_a_compiled_step_has_the_plain_gradients(dim):
-    job = tiny_job(**SHAPES, dim=dim, heads=4, dropout=0)
+@pytest.mark.parametrize("flags", [{"dim": 128}, {"dim": 160}, {"dim": 96, "arch": "vit", "patch_size": 8}])
+def test_a_compiled_step_has_the_plain_gradients(flags):
+    job = tiny_job(**SHAPES, **flags, heads=4, dropout=0)
     compiled, plain = trainer_for(job, compile=True), trainer_for(job)
     plain.replays = False
     for block in (*compiled.model.blocks, *plain.model.blocks):

@@ -51,11 +51,12 @@ def test_rates(recipe, steps_per_epoch, rates):
 
 @pytest.mark.parametrize("recipe", ["toy", "large", "deit"])
 @pytest.mark.parametrize("micro_batch", [2, 64])
+@pytest.mark.usefixtures("each_device")
 def test_steps_equal_a_textbook_loop_on_the_whole_batch(tmp_path, recipe, micro_batch):
     class_folders(tmp_path / "data/mine")
     job = tiny_job(**PHOTOS | {"recipe": recipe, "lr": 1e-2, "dropout": 0})
     job = replace(job, recipe=replace(job.recipe, drop_path=0))
-    trainer = trainer_for(job, micro_batch=micro_batch)
+    trainer = trainer_for(job, micro_batch=micro_batch, precision="fp32")
     trainer.machine.use_tf32(False)  # its rounding is coarser than the tolerances below
     model, settings = copy.deepcopy(trainer.model), job.recipe
     groups = [
@@ -82,15 +83,19 @@ def test_steps_equal_a_textbook_loop_on_the_whole_batch(tmp_path, recipe, micro_
             torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0, msg=name)
 
 
+@pytest.mark.usefixtures("each_device")
 def test_a_step_with_a_non_finite_gradient_is_skipped():
     trainer = trainer_for(tiny_job())
+    factor = torch.ones((), device=trainer.machine.device)  # a replayed step sees a tensor change, but no new hook
+    trainer.model.cls_token.register_hook(lambda gradient: gradient * factor)
     list(trainer.steps(0, 2))
     before = copy.deepcopy(trainer.state())
-    trainer.model.cls_token.register_hook(lambda gradient: gradient * math.inf)
+    factor.fill_(math.inf)
     assert not next(trainer.steps(2, 3))[1].isfinite()
     torch.testing.assert_close(trainer.state(), before, atol=0, rtol=0)
 
 
+@pytest.mark.usefixtures("each_device")
 def test_the_record_matches_the_saved_model():
     record, data = execute(tiny_job()), bundled("digits")
     model, labels = uvit.load_model(Workspace().results.weights(record)), labels_as_stored(data, data.test)
@@ -124,6 +129,7 @@ def interrupted(monkeypatch, job, step=5):
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-100], lambda data: data[:-1] + b"?", lambda data: b""])
+@pytest.mark.usefixtures("each_device")
 def test_a_damaged_checkpoint_falls_back_to_the_same_weights(tmp_path, monkeypatch, damage):
     class_folders(tmp_path / "data/mine")
     job = tiny_job(**PHOTOS | {"recipe": "deit", "dropout": 0.1})
@@ -166,6 +172,7 @@ def test_a_full_disk_loses_nothing(monkeypatch):
     assert execute(tiny_job()).status == "done"
 
 
+@pytest.mark.usefixtures("each_device")
 def test_divergence_is_recorded_and_keeps_the_last_good_checkpoint():
     record = execute(tiny_job(lr=1e30, epochs=5), checkpoint_seconds=0)
     assert record.status == "diverged" and record.failed and "top1" not in record.metrics
@@ -226,6 +233,7 @@ def test_muons_first_update_is_the_quintic_of_the_singular_values_to_float32_pre
 
 
 @pytest.mark.parametrize("flags", [{"optimizer": "muon", "qk_norm": True}, {"dataset": "sums", "dropout": 0.1}])
+@pytest.mark.usefixtures("each_device")
 def test_a_run_that_is_out_of_time_goes_on_to_the_same_bits_and_names_each_launch(tmp_path, monkeypatch, flags):
     job = tiny_job(**flags)
     for commit in ("first", "second"):
@@ -239,6 +247,7 @@ def test_a_run_that_is_out_of_time_goes_on_to_the_same_bits_and_names_each_launc
     torch.testing.assert_close(weights(tmp_path / "results"), weights(tmp_path / "whole"), atol=0, rtol=0)
 
 
+@pytest.mark.usefixtures("each_device")
 def test_a_language_models_record_matches_its_saved_weights():
     record, text = execute(tiny_job(dataset="sums", epochs=4)), bundled("sums")
     model, windows = uvit.load_model(Workspace().results.weights(record)), text.test.long().unfold(0, 17, 16)
@@ -258,9 +267,9 @@ def test_a_slow_checkpoint_is_written_less_often(tmp_path):
     assert not checkpoints.is_due()
 
 
-def test_tensorboard(tmp_path):
+def test_tensorboard(tmp_path, each_device):
     record = execute(tiny_job(), log_with="tensorboard", precision="fp16")
-    assert record.run["precision"] == ("fp16" if torch.cuda.is_available() else "fp32")
+    assert record.run["precision"] == ("fp16" if each_device == "cuda" else "fp32")
     events = EventAccumulator(str(tmp_path / "results/checkpoints/logs" / record.id)).Reload()
     assert {"lr", "loss", "grad_norm", "loss_scale", "max_attention_logit"} < set(events.Tags()["scalars"])
     assert events.Scalars("top1")[-1].value == pytest.approx(record.metrics["top1"], abs=1)
