@@ -61,6 +61,7 @@ def _run_in_worker(job: Job, folders: tuple[Path, Path], runtime: Runtime, rerun
     except torch.OutOfMemoryError:
         return f"{job.id}: failed", UvitError("A job ran out of GPU memory. Lower --jobs-per-gpu or --micro-batch.")
     finally:
+        torch.compiler.reset()  # torch stops compiling after eight models in one process
         torch.cuda.empty_cache()
 
 
