@@ -163,17 +163,16 @@ def test_importing_the_models_stays_light():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
 
 
-def test_matching_solves_for_width_or_depth():
+def test_matching_solves_for_width():
     def count(spec):
         return sum(parameter.numel() for parameter in spec.build(100).parameters())
 
     vit = ModelSpec("vit", 6, 4, 48, 32, 8)
     assert match_parameters(replace(vit, arch="uvit"), vit, 100).embed_dim == 80
-    assert match_parameters(replace(vit, embed_dim=80), vit, 100, solve="depth").depth == 2
     for ratio in (0.5, 1, 2, 8):
         assert count(match_parameters(replace(vit, mlp_ratio=ratio), vit, 100)) == pytest.approx(count(vit), rel=0.05)
-    with pytest.raises(ValueError, match="No depth"):
-        match_parameters(replace(vit, embed_dim=400), vit, 100, solve="depth")
+    with pytest.raises(ValueError, match="No width"):
+        match_parameters(replace(vit, depth=200), replace(vit, depth=1, embed_dim=4), 100)
 
 
 @pytest.mark.parametrize(

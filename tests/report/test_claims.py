@@ -103,7 +103,7 @@ def tune(model, validation, finals, experiment="controls"):
 
 def test_the_best_rival_is_picked_on_the_validation_split_once_all_are_tuned():
     tune("uViT", 40, UVIT)
-    for model in ("ViT", "ViT, FFN ratio 2", "xViT"):
+    for model in ("ViT", "ViT, FFN ratio 2", "xViT", "ViT, GELU on values"):
         tune(model, 20, [50.0, 50.0, 50.1])
     tune("ViT, FFN ratio 1", 25, VIT)
     assert verdicts(BEST_RIVAL) == ["not run"]

@@ -80,15 +80,14 @@ def is_matched(spec: ModelSpec, reference: ModelSpec, num_classes: int) -> bool:
     return abs(count_parameters(spec, num_classes) / count_parameters(reference, num_classes) - 1) <= MATCH_TOLERANCE
 
 
-def _nearest_multiple(spec: ModelSpec, field: str, unit: int, target: int, num_classes: int) -> ModelSpec:
-    """Walk `field` in steps of `unit` for as long as that brings the parameter count closer to `target`."""
+def _nearest_width(spec: ModelSpec, heads: int, target: int, num_classes: int) -> ModelSpec:
+    """Walk the width in steps of `heads` for as long as that brings the parameter count closer to `target`."""
 
     def at(steps: int) -> ModelSpec:
-        changes: dict[str, Any] = {field: steps * unit} | ({"num_heads": unit} if field == "embed_dim" else {})
-        return replace(spec, **changes)
+        return replace(spec, embed_dim=steps * heads, num_heads=heads)
 
-    ratio = target / count_parameters(at(steps := max(1, getattr(spec, field) // unit)), num_classes)
-    steps = max(1, round(steps * ratio ** (0.5 if field == "embed_dim" else 1)))
+    ratio = target / count_parameters(at(steps := max(1, spec.embed_dim // heads)), num_classes)
+    steps = max(1, round(steps * ratio**0.5))
     while True:
         nearby = [near for near in (steps, steps - 1, steps + 1) if near > 0]
         best = min(nearby, key=lambda near: abs(count_parameters(at(near), num_classes) - target))
@@ -98,16 +97,14 @@ def _nearest_multiple(spec: ModelSpec, field: str, unit: int, target: int, num_c
 
 
 @cache
-def match_parameters(spec: ModelSpec, reference: ModelSpec, num_classes: int, solve: str = "width") -> ModelSpec:
-    """`spec` with the "width" or "depth" that brings it within 5% of the parameter count of `reference`.
+def match_parameters(spec: ModelSpec, reference: ModelSpec, num_classes: int) -> ModelSpec:
+    """`spec` with the width that brings it within 5% of the parameter count of `reference`.
 
     A width is a multiple of the head count. Where that grid is too coarse, the nearest head count that fits is used.
     """
     target = count_parameters(reference, num_classes)
-    head_counts = sorted(range(1, 2 * spec.num_heads + 1), key=lambda heads: abs(heads - spec.num_heads))
-    for heads in head_counts if solve == "width" else [spec.num_heads]:
-        field, unit = ("embed_dim", heads) if solve == "width" else ("depth", 1)
-        found = _nearest_multiple(spec, field, unit, target, num_classes)
+    for heads in sorted(range(1, 2 * spec.num_heads + 1), key=lambda heads: abs(heads - spec.num_heads)):
+        found = _nearest_width(spec, heads, target, num_classes)
         if is_matched(found, reference, num_classes):
             return found
-    raise UvitError(f"No {solve} brings {spec.arch} within {MATCH_TOLERANCE:.0%} of {target:,} parameters")
+    raise UvitError(f"No width brings {spec.arch} within {MATCH_TOLERANCE:.0%} of {target:,} parameters")

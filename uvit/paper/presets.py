@@ -54,9 +54,7 @@ PRESETS = {
     "text": {OTHER: Preset(RECIPES["text"], context=64)},
     "demo text": {OTHER: Preset(replace(RECIPES["text"], lr=8e-3, epoch_steps=20, warmup_steps=10), context=16)},
 }
-# The middle of every laptop sweep on images. The toy recipe's own learning rate is too low for models this narrow.
-SWEEP_CENTRE = 4e-3
-# What those sweeps chose on CIFAR-100. No one rate suits all six: the widest uViT stalls at the centre.
+# What the laptop sweeps chose on CIFAR-100. No one rate suits all six: the widest uViT stalls at 4e-3.
 LAPTOP_RATES = {
     "vit": {"small": 1.6e-2, "base": 8e-3, "large": 2e-3},
     "uvit": {"small": 4e-3, "base": 2e-3, "large": 1e-3},
@@ -109,7 +107,7 @@ class Budget:
     mask_sets: tuple[str, ...]
     text: str | None
     control_scale: str = "base"
-    shared_rate: float | None = None  # for images, where the models' own learning rates differ
+    sweep_centre: float | None = None  # on images, in place of the first model's own learning rate
     seeds: tuple[int, ...]  # for comparisons; all else has seed 0
     study_epochs: int | None = None  # shortens the experiments that go beyond the paper
 
@@ -161,7 +159,7 @@ BUDGETS = {
         attention_from="tiny_imagenet",
         mask_sets=("voc",),
         text="shakespeare",
-        shared_rate=SWEEP_CENTRE,
+        sweep_centre=4e-3,  # the toy recipe's own learning rate is too low for models this narrow
         seeds=(0, 1, 2),
     ),
     "paper": Budget(

@@ -52,7 +52,7 @@ class Selection:
         first = self.job(**contender(archs[0])[1], **flags)
         classes, is_text = self.workspace.describe(first.dataset, first.folder)
         # Text models have QK-norm, which bears a higher rate.
-        centre = 2 * first.recipe.lr if is_text else self.budget.shared_rate or first.recipe.lr
+        centre = 2 * first.recipe.lr if is_text else self.budget.sweep_centre or first.recipe.lr
         for name, own in map(contender, dict.fromkeys(archs)):
             job = self.job(**own, **flags)
             if not is_matched(job.model, first.model, classes):

@@ -7,11 +7,10 @@ from typing import Any
 
 from uvit.errors import require
 from uvit.jobs.comparison import Entry
-from uvit.models.spec import match_parameters
 from uvit.paper.presets import SCALES
-from uvit.paper.selection import PAIR, TOY_PAIR, Selection, contender
+from uvit.paper.selection import PAIR, TOY_PAIR, Selection
 
-RIVALS = ("vit-ffn2", "vit-ffn1", "xvit", "uvit-after")
+RIVALS = ("vit-ffn2", "vit-ffn1", "xvit", "uvit-after", "vit-gelu")
 # The two readings of appendix B.1 that need runs. Epoch 100 of the second is the third.
 READINGS: dict[str, dict[str, Any]] = {"100 epochs": {"epochs": 100, "warmup_epochs": 10}, "200 epochs": {}}
 
@@ -42,18 +41,9 @@ def muon(chosen: Selection) -> Iterator[Entry]:
 
 def controls(chosen: Selection) -> Iterator[Entry]:
     yield from _compared(chosen, (*PAIR, *RIVALS, *chosen.archs))
-    # The rest have no sweep.
-    for setting in _settings(chosen):
-        setting |= chosen.changes | {"lr": chosen.budget.shared_rate}
-        vit, uvit = (chosen.job(arch=arch, **setting) for arch in PAIR)
-        classes, _ = chosen.workspace.describe(vit.dataset, vit.folder)
-        wide = match_parameters(replace(uvit.model, arch="vit"), vit.model, classes, solve="depth")
-        shape = {"arch": "vit", "depth": wide.depth, "heads": wide.num_heads, "dim": wide.embed_dim}
-        seeds, scale = chosen.seeds or chosen.budget.seeds, setting["scale"]
-        for name, flags in [("Wide, shallow ViT", shape), contender("vit-ffn0.5"), contender("vit-gelu")]:
-            yield Entry(name, scale, chosen.job(**flags, **setting), seeds)
-        for arch in PAIR if chosen.budget.name == "paper" else ():
-            yield chosen.entry(arch, scale, chosen.job(arch=arch, recipe="deit", **setting), "DeiT recipe")
+    for setting, arch in product(_settings(chosen), PAIR if chosen.budget.name == "paper" else ()):
+        job = chosen.job(arch=arch, recipe="deit", **setting | chosen.changes)
+        yield chosen.entry(arch, setting["scale"], job, "DeiT recipe")
 
 
 def compare(chosen: Selection) -> Iterator[Entry]:

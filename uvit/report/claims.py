@@ -115,7 +115,6 @@ QUESTIONS = {
     ],
     "Exploratory": [
         Part("The GELU helps: uViT over xViT (points)", CONTROLS, _lead("uViT", "xViT", method="")),
-        Part("Width helps: a wide and shallow ViT over ViT (points)", CONTROLS, _lead("Wide, shallow ViT")),
         Part("The split matters: FFN ratio 1 over 4 (points)", CONTROLS, _lead("ViT, FFN ratio 1")),
         Part("uViT beats a ViT with GELU on its values (points)", CONTROLS, _lead("uViT", "ViT, GELU on values")),
         Part("The GELU is better before the mixing (points)", CONTROLS, _lead("uViT", "uViT, GELU after mixing")),
