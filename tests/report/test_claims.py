@@ -149,6 +149,12 @@ def test_under_muon_each_pair_is_held_to_its_own_lead(small, large, word, fate):
     assert f"| +3.0 | {small:+.1f} | +13.47 |" in readme and f"| +10.0 | {large:+.1f} | -0.15 |" in readme
 
 
+def test_the_readme_gives_the_largest_gap_to_table_2():
+    invent({("xViT", 0): 78.0, ("uViT", 0): 83.0}, "table2", "paper", scales=(), datasets=("cifar10",))
+    readme = with_results((ROOT / "README.md").read_text(), Workspace())
+    assert "wins 3 of 3 pairs, by +5.0 points" in readme and f"within {85.60 - 83:.1f} points" in readme
+
+
 def test_the_papers_own_numbers_are_read_as_it_states_them():
     cells = verdict_table("", CLAIMS, runs_of, "laptop").cells.set_index("Part")
     assert cells.Reported["It wins linear probes (points)"].startswith("11 for, 1 against")

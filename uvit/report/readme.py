@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from uvit.jobs.workspace import Workspace
@@ -58,11 +59,20 @@ def _optimiser(runs_of: RunsOf) -> Iterator[str]:
 
 
 def _gelu(runs_of: RunsOf) -> Iterator[str]:
-    verdict, _, leads = judge(next(iter(CLAIMS.values()))[0], runs_of)[0]
-    if len(leads):
+    def wins(leads: pd.DataFrame) -> str:
+        return f"{(leads.lead > 0).sum()} of {len(leads)} pairs, by {span(leads, 1)} points"
+
+    verdict, _, small = judge(next(iter(CLAIMS.values()))[0], runs_of)[0]
+    if len(small):
         start = "The GELU on the values helps." if verdict == "supported" else "Whether the GELU helps is open."
-        wins = f"{(leads.lead > 0).sum()} of {len(leads)} comparisons"
-        yield f"**{start}** uViT beats the same model without it in {wins}, by {span(leads, 1)} points."
+        yield f"**{start}** In our small runs uViT beats xViT, the same model without it, in {wins(small)}."
+    ours, theirs = runs_of("table2", "paper"), reported("table2")
+    if len(leads := _sound(paired(ours, "uViT", "xViT"))):
+        both = ours.merge(leads[["data", "group"]]).merge(theirs, on=["dataset", "group", "model"])
+        yield (
+            f"Under [the paper's own protocol](notebooks/table2.ipynb) it wins {wins(leads)}, and all our scores are "
+            f"within {np.ceil(10 * (both.top1_x - both.top1_y).abs().max()) / 10} points of its Table 2."
+        )
 
 
 def _baselines(runs_of: RunsOf) -> Iterator[str]:
@@ -77,17 +87,10 @@ def _baselines(runs_of: RunsOf) -> Iterator[str]:
             f"**{start}** On {narrow.data.item()}, an ordinary ViT with a smaller FFN and more width gains "
             f"{gain:.1f} of the middle uViT's {whole:.1f} points."
         )
-
-
-def _protocol(runs_of: RunsOf) -> Iterator[str]:
-    first_pair = "dataset == 'cifar10' and group == '6x4x128'"
-    ours = runs_of("table2", "paper").query(first_pair).groupby("model").top1.first()
-    theirs = reported("table2").query(first_pair).groupby("model").top1.first()
-    if (gaps := ours - theirs).notna().all():
+    if len(text := _sound(paired(runs_of("text"), "uViT", "ViT", "loss"))):
         yield (
-            f"**We {'reach' if gaps.abs().max() <= 1 else 'miss'} the paper's own scores.** Under its CIFAR-10 "
-            f"protocol our uViT is {gaps['uViT']:+.1f} points from the reported one, and our xViT {gaps['xViT']:+.1f}. "
-            "Its schedule can be read in three ways, and we took [the closest](notebooks/protocol.ipynb)."
+            f"On [text](notebooks/text.ipynb), which the paper leaves untried, uViT's block beats the Transformer "
+            f"at {(text.lead > 0).sum() or 'none'} of {len(text)} sizes."
         )
 
 
@@ -121,8 +124,8 @@ def with_results(readme: str, workspace: Workspace) -> str:
     def runs_of(experiment: str, budget: str = "laptop") -> pd.DataFrame:
         return collect(experiment, Selection(BUDGETS[budget], workspace)).query("stage == 'final'")
 
-    parts = _size, _optimiser, _gelu, _baselines, _protocol, _other_claims
-    findings = [f"- {each}" for part in parts for each in part(runs_of)]
+    parts = _gelu, _size, _optimiser, _baselines, _other_claims
+    findings = [f"- {words}" for part in parts if (words := " ".join(part(runs_of)))]
     blocks = {"findings": findings, "headline": list(_headline(runs_of))}
     return BLOCK.sub(lambda found: "\n".join(blocks[found[1]]) + "\n", readme)
 
