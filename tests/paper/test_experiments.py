@@ -138,7 +138,7 @@ def test_every_committed_record_is_shown_by_an_experiment_and_names_its_code():
                 shown |= {record.name, (record.parent or {}).get("name")}
     for path in Results(ROOT / "results").paths():
         if path.parent.name == "records":
-            assert path.stem.removesuffix(".2") in shown and read_record(path).run["commit"], path.name
+            assert path.stem in shown and read_record(path).run["commit"], path.name
 
 
 def test_the_manual_gives_the_fingerprints_of_the_committed_records_images():

@@ -110,6 +110,8 @@ def test_the_best_rival_is_picked_on_the_validation_split_once_all_are_tuned():
     tune("uViT, GELU after mixing", 20, VIT)
     (judged,) = judge(BEST_RIVAL, runs_of)
     assert (judged.verdict, judged.leads.rival.item(), judged.leads.lead.item()) == ("supported", "ViT, FFN ratio 1", 3)
+    readme = with_results((ROOT / "README.md").read_text(), Workspace())
+    assert "uViT still leads" in readme and "+3.0 points (95% interval +1.8 to +4.2)" in readme
 
 
 def under_muon(lead, scale, copy="a"):

@@ -76,16 +76,12 @@ def _gelu(runs_of: RunsOf) -> Iterator[str]:
 
 
 def _baselines(runs_of: RunsOf) -> Iterator[str]:
-    controls = runs_of("controls")
-    rival, narrow = _sound(over_the_best_rival(controls)), _sound(paired(controls, "ViT, FFN ratio 1", "ViT"))
-    if len(rival):
-        yield f"**Over its best tuned rival** ({rival.rival.item()}), uViT leads by {rival.lead.item():+.1f} points."
-    elif len(narrow):
-        gain, whole = narrow.lead.item(), paired(controls, "uViT", "ViT").set_index("data").lead[narrow.data.item()]
-        start = "Most of the lead needs no new module." if gain > whole / 2 else "A better ViT closes part of the gap."
+    for lead in _sound(over_the_best_rival(runs_of("controls"))).itertuples():
+        fate = "still leads" if lead.low > 0 else "trails" if lead.high < 0 else "has no clear lead"
         yield (
-            f"**{start}** On {narrow.data.item()}, an ordinary ViT with a smaller FFN and more width gains "
-            f"{gain:.1f} of the middle uViT's {whole:.1f} points."
+            f"**Against its [best tuned rival](notebooks/controls.ipynb) under AdamW, uViT {fate}.** At the middle "
+            f"size that is “{lead.rival}”, and the lead is {lead.lead:+.1f} points (95% interval {lead.low:+.1f} to "
+            f"{lead.high:+.1f})."
         )
     if len(text := _sound(paired(runs_of("text"), "uViT", "ViT", "loss"))):
         yield (
