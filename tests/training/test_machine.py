@@ -20,6 +20,7 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_unless_the_cpu_was_asked_for(tm
     put(tmp_path / "nvidia-smi", "#!/bin/sh\necho 'GPU 0: NVIDIA H100 (UUID: GPU-1)'\n").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
     with pytest.raises(UvitError, match="has an NVIDIA GPU, but torch"):
         Runtime().require_usable_gpu()
     Runtime(cpu=True).require_usable_gpu()
