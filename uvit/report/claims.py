@@ -73,8 +73,8 @@ def _under_muon(runs: pd.DataFrame, main: bool = True) -> pd.DataFrame:
 
 def over_the_best_rival(runs: pd.DataFrame) -> pd.DataFrame:
     """uViT's lead over the rival that is best on the validation split, on each copy on which all are tuned."""
-    swept, found = runs[(runs.method == "") & (runs.rate_from != "")], []
-    for _, rows in swept.groupby("data", sort=False):
+    found = []
+    for _, rows in runs[runs.method == ""].groupby("data", sort=False):
         if (rows.rate_from == "sweep").all():
             rival = rows[rows.model != "uViT"].sort_values("validation").model.iloc[-1]
             found.append(paired(rows, "uViT", rival).assign(rival=rival))
