@@ -70,7 +70,15 @@ def gradients(trainer, step):
     batch = next(trainer.task.training(0, 0, trainer.batch_size, trainer.parts))
     trainer.model.train().zero_grad()
     trainer._accumulate(batch, step, 0)
-    return [parameter.grad.clone() for parameter in trainer.parameters]
+    # The softmax ignores a shift of all keys, so that gradient is only rounding.
+    return [each.grad.clone() for name, each in trainer.model.named_parameters() if "k_norm.bias" not in name]
+
+
+def features_evaluated(trainer, exact=False):
+    seen = []
+    with trainer.model.norm.register_forward_hook(lambda module, inputs, tokens: seen.append(tokens[:, 0].clone())):
+        trainer.evaluate(exact)
+    return torch.cat(seen)
 
 
 def largest_error(ours, theirs):
@@ -78,14 +86,26 @@ def largest_error(ours, theirs):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("flags", [{"dim": 128}, {"dim": 160}, {"dim": 96, "arch": "vit", "patch_size": 8}])
-def test_a_compiled_step_has_the_plain_gradients(flags):
+@pytest.mark.parametrize(
+    ("flags", "micro_batch"),
+    [
+        ({"dim": 128}, None),
+        ({"dim": 160}, None),
+        ({"dim": 96, "arch": "vit", "patch_size": 8}, None),
+        ({"dim": 160, "qk_norm": True, "patch_size": 8}, None),
+        ({"dim": 128, "img_size": 96}, None),
+        ({"dim": 160, "img_size": 96}, 64),
+    ],
+)
+def test_a_compiled_model_has_the_plain_gradients_and_scores(flags, micro_batch):
     job = tiny_job(**SHAPES, **flags, heads=4, dropout=0)
-    compiled, plain = trainer_for(job, compile=True), trainer_for(job)
+    compiled, plain = (trainer_for(job, compile=each, micro_batch=micro_batch) for each in (True, False))
     plain.replays = False
     for block in (*compiled.model.blocks, *plain.model.blocks):
         block.attn.qkv.weight.data *= 5  # far from uniform attention, which would hide mistakes
     assert largest_error(gradients(compiled, 0), gradients(plain, 0)) < 0.02
+    assert largest_error(*([features_evaluated(each)] for each in (compiled, plain))) < 0.01
+    assert torch.equal(features_evaluated(compiled, exact=True), features_evaluated(plain, exact=True))
 
 
 @pytest.mark.cuda

@@ -1,6 +1,7 @@
 """What speeds up a small model on CUDA, whose kernels take less time to run than to launch."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
@@ -12,18 +13,26 @@ from torch.nn.functional import scaled_dot_product_attention
 from uvit.data.feed import Batch
 
 WARM_UP_PASSES = 3
-TILES: Any = {"FORCE_USE_FLEX_ATTENTION": True, "BLOCK_M": 32, "BLOCK_N": 16, "num_warps": 1, "num_stages": 2}
-TILES |= {"BLOCK_M1": 16, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 16}  # of the backward pass
+# Measured on an H100. The names that end in 1 or 2 belong to the backward pass.
+TILE_NAMES = ("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2", "num_warps", "num_stages")
+SHORT_TILES, LONG_TILES = (
+    {"FORCE_USE_FLEX_ATTENTION": True, **dict(zip(TILE_NAMES, sizes, strict=True))}
+    for sizes in [(32, 16, 16, 32, 32, 16, 1, 2), (64, 32, 32, 64, 64, 32, 4, 3)]
+)
+_flex_attention: Any = torch.compile(flex_attention, dynamic=False)
 
 
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, dropout_p: float = 0, is_causal: bool = False
 ) -> Any:
-    """torch's fp32 kernel pads 65 tokens to 128, and would take most of a compiled step's time."""
-    is_small = v.dtype == torch.float32 and v.shape[-2] <= 128 and 16 <= v.shape[-1] <= 64
-    if torch.compiler.is_compiling() and is_small and attn_mask is None and not (dropout_p or is_causal):
-        return flex_attention(q, k, v, kernel_options=TILES)
-    return scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal)
+    if v.dtype != torch.float32 or not 16 <= v.shape[-1] <= 64 or attn_mask is not None or dropout_p or is_causal:
+        return scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal)
+    return _flex_attention(q, k, v, kernel_options=SHORT_TILES if v.shape[-2] <= 128 else LONG_TILES)
+
+
+def tiled_attention() -> AbstractContextManager:
+    """In place of torch's fp32 kernel, which ignores TF32, pads 65 tokens to 128, and takes most of a step's time."""
+    return patch("torch.nn.functional.scaled_dot_product_attention", _attention)
 
 
 def can_replay(model: nn.Module) -> bool:
@@ -35,7 +44,6 @@ def can_replay(model: nn.Module) -> bool:
 class Replay:
     """A forward and backward pass, recorded once as a CUDA graph. Dropout still follows the generator's seed."""
 
-    @patch("torch.nn.functional.scaled_dot_product_attention", _attention)
     def __init__(self, backward: Callable[[Batch], Tensor], batch: Batch, model: nn.Module) -> None:
         self.batch, self.graph = (batch[0].clone(), batch[1].clone()), torch.cuda.CUDAGraph()
         stream = torch.cuda.Stream()

@@ -57,10 +57,12 @@ class Trainer:
         # On CUDA a scaler skips a non-finite update without a wait for the device, so there it is always on.
         scale = 2.0**16 if self.precision == "fp16" else 1.0
         self.scaler = torch.amp.GradScaler("cuda", scale, enabled=machine.device.type == "cuda")
+        on_one_gpu = machine.device.type == "cuda" and machine.ranks == 1
+        is_plain = on_one_gpu and not model.grad_checkpointing and gpu.can_replay(model)
+        self.attention: Any = gpu.tiled_attention if is_plain and machine.runtime.compile else nullcontext
         # A replay is one whole batch, and cannot follow MixUp, whose draws are made on the host.
-        is_one_pass = len(self.parts) == machine.ranks == 1 and not model.grad_checkpointing
         mixes = recipe.augmentation.mixup or recipe.augmentation.cutmix
-        self.replays = machine.device.type == "cuda" and is_one_pass and not mixes and gpu.can_replay(model)
+        self.replays = is_plain and len(self.parts) == 1 and not mixes
         self.replay: gpu.Replay | None = None
 
     def autocast(self) -> Any:
@@ -89,7 +91,7 @@ class Trainer:
             return self.replay(batch) if self.replay else self._backward(batch, step)
 
     def _backward(self, batch: Batch, step: int) -> Tensor:
-        with self.autocast():
+        with self.autocast(), self.attention():
             loss = self.task.loss(self.forward, batch, self.seed, step) / self.batch_size
         # Every example weighs the same, however the batch was cut. Ranks' gradients are averaged, hence × ranks.
         self.scaler.scale(loss * self.machine.ranks).backward()
@@ -116,7 +118,7 @@ class Trainer:
         machine, totals = self.machine, torch.zeros(3, device=self.machine.device)
         machine.use_tf32(not exact)
         for inputs, labels in self.task.evaluation(self.micro_batch, machine.rank, machine.ranks):
-            with nullcontext() if exact else self.autocast():
+            with nullcontext() if exact else self.autocast(), nullcontext() if exact else self.attention():
                 logits, labels = self.model.eval()(inputs).float().flatten(0, -2), labels.flatten()
             totals[0] += len(labels)
             totals[1] += (logits.argmax(1) == labels).sum()
