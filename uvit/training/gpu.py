@@ -13,11 +13,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from uvit.data.feed import Batch
 
 WARM_UP_PASSES = 3
-# Measured on an H100. The names that end in 1 or 2 belong to the backward pass.
+# The fastest of those tried on Hopper GPUs. The names that end in 1 or 2 belong to the backward pass.
 TILE_NAMES = ("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2", "num_warps", "num_stages")
 SHORT_TILES, LONG_TILES = (
     {"FORCE_USE_FLEX_ATTENTION": True, **dict(zip(TILE_NAMES, sizes, strict=True))}
-    for sizes in [(32, 16, 16, 32, 32, 16, 1, 2), (64, 32, 32, 64, 64, 32, 4, 3)]
+    for sizes in [(32, 16, 16, 32, 32, 16, 1, 2), (128, 32, 32, 128, 128, 32, 4, 3)]
 )
 _flex_attention: Any = torch.compile(flex_attention, dynamic=False)
 
