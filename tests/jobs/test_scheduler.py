@@ -1,8 +1,9 @@
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import asked
+from harness import asked, tiny_job
 
 from uvit.jobs import scheduler
 from uvit.jobs.comparison import known_jobs
@@ -33,3 +34,16 @@ def test_the_two_models_of_a_pair_run_together():
     assert len(jobs) == 24
     for first, second in zip(jobs[::2], jobs[1::2], strict=True):
         assert (first.dataset, first.model.shape, first.seed) == (second.dataset, second.model.shape, second.seed)
+
+
+def test_a_worker_compiles_more_models_than_torchs_limit(monkeypatch, tmp_path):
+    graphs = []
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
+    for dim in (8, 16):
+        graphs.clear()
+        job = tiny_job(dim=dim, depth=1, epochs=1)
+        _, error = scheduler._run_in_worker(job, (tmp_path, tmp_path), Runtime(compile=True), rerun=False)
+        assert graphs and not error
