@@ -11,7 +11,7 @@ import pandas as pd
 from uvit.jobs.workspace import Workspace
 from uvit.paper.presets import BUDGETS
 from uvit.paper.selection import Selection
-from uvit.report.claims import CLAIMS, over_the_best_rival
+from uvit.report.claims import CLAIMS, TOY, over_the_best_rival
 from uvit.report.judging import judge, overall
 from uvit.report.leads import best_of_each, paired, span
 from uvit.report.runs import collect, reported
@@ -66,13 +66,18 @@ def _gelu(runs_of: RunsOf) -> Iterator[str]:
     if len(small):
         start = "The GELU on the values helps." if verdict == "supported" else "Whether the GELU helps is open."
         yield f"**{start}** In our small runs uViT beats xViT, the same model without it, in {wins(small)}."
-    ours, theirs = runs_of("table2", "paper"), reported("table2")
+    ours, theirs = (
+        pd.concat([runs_of(table, "paper") for table in TOY], ignore_index=True),
+        pd.concat(map(reported, TOY)),
+    )
     if len(leads := _sound(paired(ours, "uViT", "xViT"))):
         both = ours.merge(leads[["data", "group"]]).merge(theirs, on=["dataset", "group", "model"])
         yield (
             f"Under [the paper's own protocol](notebooks/table2.ipynb) it wins {wins(leads)}, and all our scores are "
-            f"within {np.ceil(10 * (both.top1_x - both.top1_y).abs().max()) / 10} points of its Table 2."
+            f"within {np.ceil(10 * (both.top1_x - both.top1_y).abs().max()) / 10} points of its Tables 2 and 6."
         )
+        if lower := (_sound(paired(ours, "uViT", "xViT", "rank_pre_head")).lead < 0).sum():
+            yield f"But uViT's pre-head rank, never the lower one in the paper, is lower in {lower} of those pairs."
 
 
 def _baselines(runs_of: RunsOf) -> Iterator[str]:

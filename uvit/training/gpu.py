@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 from unittest.mock import patch
 
@@ -13,13 +14,14 @@ from torch.nn.functional import scaled_dot_product_attention
 from uvit.data.feed import Batch
 
 WARM_UP_PASSES = 3
-# The fastest of those tried on Hopper GPUs. The names that end in 1 or 2 belong to the backward pass.
-TILE_NAMES = ("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2", "num_warps", "num_stages")
-SHORT_TILES, LONG_TILES = (
-    {"FORCE_USE_FLEX_ATTENTION": True, **dict(zip(TILE_NAMES, sizes, strict=True))}
-    for sizes in [(32, 16, 16, 32, 32, 16, 1, 2), (128, 32, 32, 128, 128, 32, 4, 3)]
-)
-_flex_attention: Any = torch.compile(flex_attention, dynamic=False)
+# Larger tiles save a quarter of the kernel's time at 577 tokens, but need shared memory that a consumer GPU may lack.
+TILES: Any = {"FORCE_USE_FLEX_ATTENTION": True, "BLOCK_M": 32, "BLOCK_N": 16, "num_warps": 1, "num_stages": 2}
+TILES |= {"BLOCK_M1": 16, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 16}  # of the backward pass
+
+
+@cache
+def _compiled_kernel() -> Any:
+    return torch.compile(flex_attention, dynamic=False)
 
 
 def _attention(
@@ -27,11 +29,12 @@ def _attention(
 ) -> Any:
     if v.dtype != torch.float32 or not 16 <= v.shape[-1] <= 64 or attn_mask is not None or dropout_p or is_causal:
         return scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal)
-    return _flex_attention(q, k, v, kernel_options=SHORT_TILES if v.shape[-2] <= 128 else LONG_TILES)
+    kernel = flex_attention if torch.compiler.is_compiling() else _compiled_kernel()  # evaluation is not compiled
+    return kernel(q, k, v, kernel_options=TILES)
 
 
 def tiled_attention() -> AbstractContextManager:
-    """In place of torch's fp32 kernel, which ignores TF32, pads 65 tokens to 128, and takes most of a step's time."""
+    """In place of torch's fp32 kernel, which would take most of a compiled step's time."""
     return patch("torch.nn.functional.scaled_dot_product_attention", _attention)
 
 
