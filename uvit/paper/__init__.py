@@ -1,1 +1,1 @@
-"""The experiments of the paper, and its tables and figures."""
+"""What is particular to this paper: presets, experiments, propositions and the rule for verdicts."""
