@@ -36,12 +36,12 @@ def test_the_two_models_of_a_pair_run_together():
         assert (first.dataset, first.model.shape, first.seed) == (second.dataset, second.model.shape, second.seed)
 
 
+@torch._dynamo.config.patch(recompile_limit=1)
 def test_a_worker_compiles_more_models_than_torchs_limit(monkeypatch, tmp_path):
     graphs = []
     monkeypatch.setattr(
         torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
     )
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
     for dim in (8, 16):
         graphs.clear()
         job = tiny_job(dim=dim, depth=1, epochs=1)

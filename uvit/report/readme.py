@@ -66,10 +66,8 @@ def _gelu(runs_of: RunsOf) -> Iterator[str]:
     if len(small):
         start = "The GELU on the values helps." if verdict == "supported" else "Whether the GELU helps is open."
         yield f"**{start}** In our small runs uViT beats xViT, the same model without it, in {wins(small)}."
-    ours, theirs = (
-        pd.concat([runs_of(table, "paper") for table in TOY], ignore_index=True),
-        pd.concat(map(reported, TOY)),
-    )
+    ours = pd.concat([runs_of(table, "paper") for table in TOY], ignore_index=True)
+    theirs = pd.concat(map(reported, TOY))
     if len(leads := _sound(paired(ours, "uViT", "xViT"))):
         both = ours.merge(leads[["data", "group"]]).merge(theirs, on=["dataset", "group", "model"])
         yield (
