@@ -25,4 +25,4 @@ from uvit.report.runs import collect, reported
 from uvit.report.study import Study, save
 from uvit.report.style import COLOURS, finish, look, panels, use_style
 from uvit.report.tables import leads_table, results_table, sweep_table
-from uvit.report.training_plots import claim_plot, forest, lead_against_size, learning_curves, rate_curves
+from uvit.report.training_plots import claim_plot, forest, lead_against_size, learning_curves, rate_axis, rate_curves

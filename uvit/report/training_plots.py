@@ -70,6 +70,14 @@ def lead_against_size(runs: pd.DataFrame, metric: str = "top1") -> Figure:
     return figure
 
 
+def rate_axis(axes: Any, sweeps: pd.DataFrame) -> None:
+    """A tick at each learning rate of `sweeps`, and none between them."""
+    rates = sorted(sweeps.lr.dropna().unique())
+    axes.set_xticks(rates, [f"{1000 * rate:g}" for rate in rates])
+    axes.set_xticks([], minor=True)
+    axes.set_xlabel("Peak learning rate × 1,000")
+
+
 def rate_curves(sweeps: pd.DataFrame, metric: str = "top1") -> Figure:
     """A row for each copy of the data and method, and a column for each size."""
     sweeps = _with_results(sweeps)
@@ -82,10 +90,9 @@ def rate_curves(sweeps: pd.DataFrame, metric: str = "top1") -> Figure:
             axes.semilogx(tried.lr, tried[metric], label=plain(model), **look(model))
         if len(failed := rows[rows.failed]):
             axes.plot(failed.lr, failed[metric].fillna(0), "kx", markersize=8, label="failed to train")
-        axes.set_xticks(rates := sorted(rows.lr.unique()), [f"{1000 * rate:g}" for rate in rates])
-        axes.minorticks_off()
+        rate_axis(axes, rows)
         title = plain(", ".join(filter(None, [label, method, group])))
-        finish(axes, title=title, xlabel="Peak learning rate × 1,000", ylabel=f"Validation {AXIS_LABELS[metric]}")
+        finish(axes, title=title, ylabel=f"Validation {AXIS_LABELS[metric]}")
     for axes in grid.flat if sweeps.empty else ():
         finish(axes)
     return figure
