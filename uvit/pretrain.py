@@ -41,7 +41,7 @@ def rehearse(job: Any, workspace: Workspace, machine: Machine) -> None:
     data: Any = workspace.open(job)
     data = data.held_out(job.holdout) if job.holdout else data
     trainer = prepare(job, data, machine)
-    parts, steps, facts = trainer.parts, job.recipe.epochs * trainer.steps_per_epoch, data.facts
+    parts, steps, facts = trainer.parts, trainer.total_steps, data.facts
     rows = {
         "job": job.id,
         **describe(job.recipe),

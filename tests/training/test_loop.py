@@ -181,6 +181,21 @@ def test_divergence_is_recorded_and_keeps_the_last_good_checkpoint():
     assert all(tensor.isfinite().all() for tensor in tensors.values())
 
 
+@pytest.mark.parametrize("together", [5, 1000])
+def test_reading_steps_back_in_groups_changes_no_result(monkeypatch, tmp_path, together):
+    """A GPU's are read so. Neither size divides an epoch."""
+
+    def untimed(record):
+        return [epoch | {"images_per_second": 0} for epoch in record.history], record.details
+
+    singly = execute(tiny_job())
+    monkeypatch.setenv("UVIT_RESULTS_DIR", str(tmp_path / "grouped"))
+    monkeypatch.setattr("uvit.training.loop.CPU_LOG_STEPS", together)
+    grouped = execute(tiny_job())
+    assert grouped.run["finished"] != singly.run["finished"] and singly.details["steps"] // 2 % together
+    assert untimed(grouped) == untimed(singly)
+
+
 def test_bf16_learns_and_its_weights_are_scored_in_fp32(tmp_path):
     record = execute(tiny_job(epochs=3), precision="bf16")
     assert record.run["precision"] == "bf16" and record.history[-1]["loss"] < record.history[0]["loss"] - 0.1

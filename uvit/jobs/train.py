@@ -57,9 +57,9 @@ def _score(trainer: Trainer, exact: bool = False) -> tuple[dict[str, Any], dict[
 
 def fit(name: str, trainer: Trainer, checkpoints: Checkpoints) -> dict[str, Any]:
     """Train to the end and score the last epoch. Returns those parts of a record."""
-    machine, recipe = trainer.machine, trainer.recipe
-    if (warmup := recipe.warmup_length(trainer.steps_per_epoch)) >= recipe.epochs * trainer.steps_per_epoch:
-        machine.say(f"The warm-up of {warmup} steps outlasts this run. Set --warmup-steps.")
+    warmup = trainer.recipe.warmup_length(trainer.steps_per_epoch)
+    if warmup >= trainer.total_steps:
+        trainer.machine.say(f"The warm-up of {warmup} steps outlasts this run. Set --warmup-steps.")
     watched, _ = next(trainer.task.evaluation(LOGIT_EXAMPLES))
 
     def after_an_epoch() -> dict[str, Any]:

@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from uvit.training.step import Trainer
 DIVERGED_AFTER = 30
 # Reading a number back makes the host wait for a GPU, so there it is done once in this many steps.
 GPU_LOG_STEPS = 20
+CPU_LOG_STEPS = 1
+Outcomes = list[tuple[Tensor, Tensor]]  # of some steps: the loss and the gradient norm, still on the device
 
 
 @dataclass
@@ -64,71 +67,89 @@ class Progress:
     skipped_in_a_row: int = 0
     diverged: bool = False
 
+    def add(self, steps: list[list[float]], seconds: float) -> Tally:
+        """Count some steps, each a loss and a gradient norm. Returns the tally of these alone."""
+        window = Tally()
+        for loss, norm in steps:
+            for tally in (window, self.epoch):
+                tally.add(loss, norm, seconds / len(steps))
+            self.skipped_in_a_row = 0 if math.isfinite(loss + norm) else self.skipped_in_a_row + 1
+        self.step += len(steps)
+        self.seconds += seconds
+        self.diverged = self.skipped_in_a_row >= DIVERGED_AFTER
+        return window
+
+    def end_epoch(self, scores: dict[str, Any], seconds: float, trainer: Trainer) -> None:
+        self.history.append({"epoch": len(self.history) + 1, **self.epoch.summary(trainer, self.step), **scores})
+        self.epoch = Tally()
+        self.seconds += seconds
+        if self.step == trainer.total_steps and not math.isfinite(scores["eval_loss"]):
+            self.diverged = True
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.last = time.monotonic()
+
+    def lap(self) -> float:
+        before, self.last = self.last, time.monotonic()
+        return self.last - before
+
 
 def train(name: str, trainer: Trainer, checkpoints: Checkpoints, evaluate: Callable[[], dict[str, Any]]) -> Progress:
     """Train to the last epoch, from the latest checkpoint if there is one. `evaluate` fills each epoch's history."""
-    machine, total = trainer.machine, trainer.recipe.epochs * trainer.steps_per_epoch
-    progress = _resume(name, trainer, checkpoints, total)
-    log_steps, clock = 1 if machine.device.type == "cpu" else GPU_LOG_STEPS, time.monotonic()
+    machine, total = trainer.machine, trainer.total_steps
+    progress = _resume(name, trainer, checkpoints)
+    clock = Clock()
     with closing(Reporter(name, progress.step, total, machine, checkpoints.log_dir)) as reporter:
-        while progress.step < total and not progress.diverged:
-            end_of_epoch = (len(progress.history) + 1) * trainer.steps_per_epoch
-            pending = []
-            for outcome in trainer.steps(progress.step, end_of_epoch):
-                pending.append(outcome)
-                progress.step += 1
-                if len(pending) < log_steps and progress.step < end_of_epoch:
-                    continue
+        for outcomes in _steps_from(progress.step, trainer):
+            steps, save, stop = _share(outcomes, trainer, checkpoints)
+            window = progress.add(steps, clock.lap())
+            reporter.log(progress.step, window.summary(trainer, progress.step))
 
-                steps, save, stop = _share(pending, trainer, checkpoints)
-                pending, started, clock = [], clock, time.monotonic()
-                reporter.log(progress.step, _count(steps, clock - started, progress).summary(trainer, progress.step))
-                progress.diverged = progress.skipped_in_a_row >= DIVERGED_AFTER
+            if progress.step % trainer.steps_per_epoch == 0 or progress.diverged:
+                scores = evaluate()
+                progress.end_epoch(scores, clock.lap(), trainer)
+                reporter.log(progress.step, scores)
+            if progress.diverged:
+                break
 
-                if progress.step == end_of_epoch or progress.diverged:
-                    scores, summary = evaluate(), progress.epoch.summary(trainer, progress.step)
-                    progress.history.append({"epoch": len(progress.history) + 1, **summary, **scores})
-                    reporter.log(progress.step, scores)
-                    progress.diverged |= progress.step == total and not math.isfinite(scores["eval_loss"])
-                    progress.epoch, started, clock = Tally(), clock, time.monotonic()
-                    progress.seconds += clock - started
-                if progress.diverged:
-                    break
-                # A run in trouble must not push out its last good checkpoint.
-                if (save or stop or progress.step == total) and machine.is_main and not progress.skipped_in_a_row:
-                    checkpoints.save(trainer.state(), asdict(progress))
-                if stop and progress.step < total:
-                    raise OutOfTime(f"{name}: stopped at step {progress.step} of {total}. The same command goes on.")
+            # A run in trouble must not push out its last good checkpoint.
+            if (save or stop or progress.step == total) and machine.is_main and not progress.skipped_in_a_row:
+                checkpoints.save(trainer.state(), asdict(progress))
+            if stop and progress.step < total:
+                raise OutOfTime(f"{name}: stopped at step {progress.step} of {total}. The same command goes on.")
     return progress
 
 
-def _resume(name: str, trainer: Trainer, checkpoints: Checkpoints, total: int) -> Progress:
-    progress, machine = Progress(), trainer.machine
+def _steps_from(first: int, trainer: Trainer) -> Iterator[Outcomes]:
+    """Take the steps that are left, a few at a time, and never across the end of an epoch."""
+    together = CPU_LOG_STEPS if trainer.machine.device.type == "cpu" else GPU_LOG_STEPS
+    length = trainer.steps_per_epoch
+    for epoch in range(first // length, trainer.recipe.epochs):
+        steps = trainer.steps(max(first, epoch * length), (epoch + 1) * length)
+        while outcomes := list(islice(steps, together)):
+            yield outcomes
+
+
+def _resume(name: str, trainer: Trainer, checkpoints: Checkpoints) -> Progress:
+    machine = trainer.machine
+    progress = Progress()
     if checkpoint := checkpoints.load():
         tensors, saved = checkpoint
         trainer.load_state(tensors)
         progress = Progress(**{**saved, "epoch": Tally(**saved["epoch"])})
-        machine.say(f"{name}: resuming at step {progress.step} of {total}")
+        machine.say(f"{name}: resuming at step {progress.step} of {trainer.total_steps}")
     agreed = machine.from_main(progress.step) == progress.step
     require(agreed, f"The processes see different checkpoints in {checkpoints.folder}; it must be a shared folder")
     progress.launches.append({"first_step": progress.step, **machine.provenance(), "precision": trainer.precision})
     return progress
 
 
-def _share(pending: list[tuple[Tensor, Tensor]], trainer: Trainer, checkpoints: Checkpoints) -> tuple[Any, bool, bool]:
+def _share(outcomes: Outcomes, trainer: Trainer, checkpoints: Checkpoints) -> tuple[list[list[float]], bool, bool]:
     """Each step's loss and norm over all ranks; and whether to save and to stop, so that all ranks decide alike."""
     machine = trainer.machine
     flags = [machine.is_main and checkpoints.is_due(), machine.runtime.is_out_of_time()]
-    rows = torch.stack([torch.stack([loss, norm / machine.ranks]) for loss, norm in pending]).cpu()
+    rows = torch.stack([torch.stack([loss, norm / machine.ranks]) for loss, norm in outcomes]).cpu()
     *steps, (save, stop) = machine.sum(torch.cat([rows, torch.tensor([flags])])).tolist()
     return steps, bool(save), bool(stop)
-
-
-def _count(steps: list[list[float]], seconds: float, progress: Progress) -> Tally:
-    window = Tally()
-    progress.seconds += seconds
-    for loss, norm in steps:
-        for tally in (window, progress.epoch):
-            tally.add(loss, norm, seconds / len(steps))
-        progress.skipped_in_a_row = 0 if math.isfinite(loss + norm) else progress.skipped_in_a_row + 1
-    return window

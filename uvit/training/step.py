@@ -1,5 +1,6 @@
 """The optimiser step: one global batch, over any number of ranks and micro-batches."""
 
+import math
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -32,7 +33,7 @@ def set_dropout(model: nn.Module, rate: float) -> None:
 def batch_parts(batch_size: int, rank: int, ranks: int, micro_batch: int) -> list[np.ndarray]:
     """The positions in the global batch of each of this rank's micro-batches. Cuts fall between MixUp's pairs."""
     pairs = np.array_split(np.arange(0, batch_size, 2), ranks)[rank]
-    starts = [part[0] for part in np.array_split(pairs, -(-2 * len(pairs) // micro_batch))]
+    starts = [part[0] for part in np.array_split(pairs, math.ceil(2 * len(pairs) / micro_batch))]
     return np.split(np.arange(starts[0], min(pairs[-1] + 2, batch_size)), np.array(starts[1:], int) - starts[0])
 
 
@@ -42,6 +43,7 @@ class Trainer:
         self.batch_size = min(recipe.batch_size, task.examples)
         require(self.batch_size >= 2 * machine.ranks - 1, f"The batch is too small for {machine.ranks} processes")
         self.steps_per_epoch = task.examples // self.batch_size
+        self.total_steps = recipe.epochs * self.steps_per_epoch
         self.micro_batch = machine.micro_batch(model, task.tokens)
         self.parts = batch_parts(self.batch_size, machine.rank, machine.ranks, self.micro_batch)
         self.precision = machine.precision(recipe.precision)

@@ -1,5 +1,6 @@
 """What differs between the things that the one loop can train: their batches and their loss."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
@@ -95,5 +96,5 @@ class Characters(Task):
 
     def evaluation(self, batch_size: int, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
         starts = np.arange(0, len(self.test) - self.tokens, self.tokens)
-        starts = starts[:: -(-len(starts) // MOST_EVALUATION_WINDOWS)]
+        starts = starts[:: math.ceil(len(starts) / MOST_EVALUATION_WINDOWS)]
         return (self._windows(self.test, starts[part]) for part in share_of(len(starts), batch_size, rank, ranks))
