@@ -95,11 +95,11 @@ def plain_augmentation(threads: int, data_dir: Path) -> Work:
 
 def our_photos(threads: int, files: list[Path], worker_only: bool) -> Work:
     split = FileSplit(files[0].parents[1], [(file.parent.name, file.name, 0) for file in files])
-    data, epochs = Data(["any"], split, split, "folders"), count()
+    data, epochs = Data(["any"], split, split), count()
     feed = Feed(data, RECIPES["large"].augmentation, 224, ([0.5] * 3, [0.2] * 3), torch.device("cpu"))
     parts = list(np.arange(len(files)).reshape(-1, 20))
     if worker_only:
-        items = [(0, part, uniforms(epoch, part, count=PHOTO_DRAWS)) for epoch in range(5) for part in parts]
+        items = [("train", part, uniforms(epoch, part, count=PHOTO_DRAWS)) for epoch in range(5) for part in parts]
         return lambda: sum(len(feed.loader.dataset[item][0]) for item in items)
     return lambda: sum(len(images) for _ in range(5) for images, _ in feed.training(0, next(epochs), 20, parts))
 

@@ -61,7 +61,8 @@ def _show(chosen: Selection, here: Any) -> None:
     frame = report.collect("compare", chosen)
     frame = frame[[bool(record and record.is_on(here)) for record in frame.record]].assign(copy=0)
     runs, sweeps = frame.query("stage == 'final'"), frame.query("stage == 'sweep'")
-    metric, caption = "loss" if here["layout"] == "text" else "top1", "Each model at its own best learning rate."
+    metric = "loss" if here["layout"] == "text" else "top1"
+    caption = "Each model at its own best learning rate."
     table = report.results_table(caption, runs, [metric], runs.model.iloc[0], flops=True)
     leads, folder = report.leads_table(runs, metric), locations.figures_dir(defaults=False)
     report.use_style()

@@ -14,7 +14,7 @@ from uvit.paper.options import SegmentOptions, TransferOptions
 from uvit.paper.presets import BUDGETS
 from uvit.paper.published import publish
 from uvit.paper.selection import Selection
-from uvit.report import CLAIMS
+from uvit.report import parts_of
 from uvit.report.runs import collect
 
 
@@ -142,13 +142,13 @@ def test_every_committed_record_is_shown_by_an_experiment_and_names_its_code():
 
 
 def test_the_manual_gives_the_fingerprints_of_the_committed_records_images():
-    copies = [read_record(path).copies[0] for path in (ROOT / "results/records").glob("*.json")]
+    copies = [read_record(path).copies.own for path in (ROOT / "results/records").glob("*.json")]
     recorded = {copy["fingerprint"][:8] for copy in copies if copy and "eval_images" in copy}
     assert set(re.findall(r"`([0-9a-f]{8})`", (ROOT / "docs/datasets.md").read_text("utf-8"))) == recorded
 
 
 @pytest.mark.parametrize("budget", BUDGETS)
 def test_the_claim_on_weights_is_judged_on_pairs_that_share_a_learning_rate(budget):
-    (experiment,) = {name for part in list(CLAIMS.values())[2] for name in part.experiments}
+    (experiment,) = {name for part in parts_of(3) for name in part.experiments}
     listed = entries(experiment, Selection(BUDGETS[budget], Workspace()))
     assert len(listed) == 6 and len({(entry.group, entry.job.parent.recipe) for entry in listed}) == 3

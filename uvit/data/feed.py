@@ -4,6 +4,7 @@ An image's pixels are a function of (seed, epoch, position in the epoch), so the
 the numbers of workers, ranks and accumulation steps.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
@@ -25,7 +26,7 @@ from uvit.resources import WORKER_START, require_memory
 
 Batch = tuple[Tensor, Tensor]
 Statistics = tuple[Sequence[float], Sequence[float]]
-Item = tuple[int, np.ndarray, np.ndarray | None]  # training (0) or evaluation (1) images, and their random draws
+Item = tuple[str, np.ndarray, np.ndarray | None]  # "train" or "test", some of its images, and their random draws
 CHUNK_PIXELS = 2**22  # augmented at once: 4,096 images of 32 px
 GPU_CHUNK_PIXELS = 2**26  # a chunk costs a GPU about the same whatever its size
 
@@ -33,7 +34,7 @@ GPU_CHUNK_PIXELS = 2**26  # a chunk costs a GPU about the same whatever its size
 def epoch_order(images: int, batch_size: int, seed: int, epoch: int, repeats: int = 1) -> np.ndarray:
     """The index of the image at each position of an epoch. The few images past the last whole batch sit it out."""
     order = permutation(seed, Stream.ORDER, epoch, size=images)
-    steps, distinct = images // batch_size, -(-batch_size // repeats)
+    steps, distinct = images // batch_size, math.ceil(batch_size / repeats)
     return np.tile(order[: steps * distinct].reshape(steps, distinct), repeats)[:, :batch_size].ravel()
 
 
@@ -52,7 +53,7 @@ class _Decoding(Dataset):
     """One item is one micro-batch."""
 
     def __init__(self, data: Data, settings: Augmentation, size: int, statistics: Statistics) -> None:
-        self.splits, self.settings, self.size = (data.train, data.test), settings, size
+        self.splits, self.settings, self.size = {"train": data.train, "test": data.test}, settings, size
         self.deit = DeitAugment(settings, size, *statistics) if settings.crop == "deit" else None
 
     def _image(self, split: Split, index: int, draws: np.ndarray | None) -> Tensor:
@@ -133,12 +134,12 @@ class Feed:
 
     def _decoded(self, items: list[Item]) -> Iterator[Batch]:
         self.items[:] = items
-        for loaded in raising(self.loader):
-            images, labels = (tensor.to(self.device, non_blocking=True) for tensor in loaded[:2])
-            images = images.permute(0, 3, 1, 2)
-            if loaded[2] is not None and self.settings.crop == "resized":
-                images = augment_chunk(images, np.pad(loaded[2][:, :3].numpy(), [(0, 0), (2, 0)]), self.settings)
-            yield self._finish(images), labels
+        for images, labels, draws in raising(self.loader):
+            images = images.to(self.device, non_blocking=True).permute(0, 3, 1, 2)
+            if draws is not None and self.settings.crop == "resized":
+                after_the_crop = np.pad(draws[:, :3].numpy(), [(0, 0), (2, 0)])  # the worker has cropped: no offsets
+                images = augment_chunk(images, after_the_crop, self.settings)
+            yield self._finish(images), labels.to(self.device, non_blocking=True)
 
     def training(self, seed: int, epoch: int, batch_size: int, parts: list[np.ndarray]) -> Iterator[Batch]:
         """One augmented batch for each array of positions in `parts`."""
@@ -146,7 +147,8 @@ class Feed:
         order = epoch_order(len(split), batch_size, seed, epoch, self.settings.repeats)
         address = seed, Stream.AUGMENT, epoch
         if not self.resident:
-            yield from self._decoded([(0, order[part], uniforms(*address, part, count=PHOTO_DRAWS)) for part in parts])
+            items: list[Item] = [("train", order[part], uniforms(*address, part, count=PHOTO_DRAWS)) for part in parts]
+            yield from self._decoded(items)
             return
         pixels, labels = self.resident[split]
         chunk_pixels = GPU_CHUNK_PIXELS if self.device.type == "cuda" else CHUNK_PIXELS
@@ -163,6 +165,7 @@ class Feed:
         """This rank's share of `split`, without augmentation."""
         parts = share_of(len(split), batch_size, rank, ranks)
         if not self.resident:
-            return self._decoded([(int(split is self.data.test), np.r_[part], None) for part in parts])
+            which = "test" if split is self.data.test else "train"
+            return self._decoded([(which, np.r_[part], None) for part in parts])
         pixels, labels = self.resident[split]
         return ((self._finish(pixels[part]), labels[part]) for part in parts)

@@ -74,8 +74,8 @@ def _refuse_leak(train: np.ndarray, test: np.ndarray, name: str) -> None:
 def _stratified(digests: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Marks the images of each class whose hashes come first. Copies of an image stay on one side."""
     distinct = (np.unique(digests[labels == label]) for label in np.unique(labels))
-    held = [each[: max(1, round(HELD_OUT * len(each))) * (len(each) > 1)] for each in distinct]
-    return np.isin(digests, np.concatenate(held))
+    held = [digest for each in distinct if len(each) > 1 for digest in each[: max(1, round(HELD_OUT * len(each)))]]
+    return np.isin(digests, np.array(held, digests.dtype))
 
 
 def _class_order(digests: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:

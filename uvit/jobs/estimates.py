@@ -3,7 +3,6 @@
 import time
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -22,21 +21,29 @@ TIMED_STEPS, TIMED_MICRO_BATCHES = 3, 4
 CPU_FLOPS_OF_A_TIMED_STEP = 4e10
 
 
+def _images(job: Job, workspace: Workspace) -> tuple[int, int]:
+    """How many there are to train on and to score: in the copy that is here, or else by the catalogue."""
+    if workspace.has_data(job) and (facts := workspace.facts(job)):
+        return facts["train_images"], facts["eval_images"]
+    known = CATALOGUE.get(str(job.dataset))
+    return (known.train_images, known.test_images) if known else (0, 0)
+
+
 def passes(job: Job, workspace: Workspace) -> float:
     """The examples that a job takes forward and back; one that only goes forward counts a third. Zero if unknown."""
-    recipe, facts = job.recipe, workspace.facts(job) if workspace.has_data(job) else None
-    known = CATALOGUE.get(str(job.dataset))
-    if not (recipe and job.spec and (facts or known)):
+    recipe = job.recipe
+    if not (recipe and job.spec):
         return 0
     if recipe.epoch_steps:
         return recipe.epochs * recipe.epoch_steps * recipe.batch_size
-    sizes: Any = facts or (known and {"train_images": known.train_images, "eval_images": known.test_images})
-    train, test, held = sizes["train_images"], sizes["eval_images"], (job.holdout or 0) * sizes["train_images"]
+    train, test = _images(job, workspace)
     if job.kind == "probe":
         return (train + test) / 3
-    whole, validated = recipe.epochs * (train + test / 3), recipe.epochs * (train - held + held / 3)
+    held = (job.holdout or 0) * train
+    whole = recipe.epochs * (train + test / 3)
+    validated = recipe.epochs * (train - held + held / 3)
     if job.rates:
-        return whole + validated * len(job.rates) * (len(job.rates) > 1)
+        return whole + validated * len(job.rates) if len(job.rates) > 1 else whole
     return validated if job.holdout else whole
 
 

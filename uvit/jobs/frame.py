@@ -17,11 +17,11 @@ LABELS = (
 
 def parent_of(record: Record, results: Results) -> Record | None:
     """The record of the training that a job built on."""
-    parent, pretraining = record.parent or {}, record.copies[1]
-    found = results.records(parent["id"]) if pretraining else []
-    return next(
-        (each for each in found if each.name == parent.get("name", each.name) and each.is_on(pretraining)), None
-    )
+    if record.parent and record.copies.pretraining:
+        for each in results.records(record.parent["id"]):
+            if record.parent.get("name") in (None, each.name) and each.is_on(record.copies.pretraining):
+                return each
+    return None
 
 
 def row(record: Record, results: Results) -> dict[str, Any]:

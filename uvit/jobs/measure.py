@@ -36,8 +36,10 @@ def _score_masks(model: Any, pairs: Iterable[tuple[Tensor, Tensor]]) -> dict[str
     tally, pairs = SegmentationTally(), iter(pairs)
     while batch := list(islice(pairs, MASK_BATCH)):
         masks = torch.cat([F.interpolate(mask[None, None], MASK_SIZE, mode="nearest-exact")[0] for _, mask in batch])
-        if isinstance(model, str):
-            maps = (centred_blob(MASK_SIZE) * (model == "blob")).expand(len(batch), -1, -1)
+        if model == "background":
+            maps = torch.zeros(masks.shape)
+        elif model == "blob":
+            maps = centred_blob(MASK_SIZE).expand(masks.shape)
         else:
             maps = attention_maps(model, [image for image, _ in batch])
         tally.add(maps, masks)

@@ -7,7 +7,7 @@ import re
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from uvit.errors import UvitError, require
 from uvit.jobs.job import Job, digest
@@ -16,6 +16,17 @@ from uvit.storage import file_hash, write_atomically
 
 FORMAT_VERSION = 2
 Facts = dict[str, Any]  # what a record says of one copy of a data set
+
+
+class Copies(NamedTuple):
+    """The data behind a record."""
+
+    own: Facts | None
+    pretraining: Facts | None  # what the model learnt from, if that was in another job
+
+    @property
+    def known(self) -> list[Facts]:
+        return [facts for facts in self if facts]
 
 
 @dataclass(kw_only=True)
@@ -33,10 +44,9 @@ class Record:
     details: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def copies(self) -> tuple[Facts | None, Facts | None]:
-        """The copy of its own data, and that of the data that its parent was trained on."""
+    def copies(self) -> Copies:
         own = self.data | {"fingerprint": self.data.get("own_fingerprint", self.data["fingerprint"])}
-        return own if "name" in own else None, self.data.get("pretraining")
+        return Copies(own if "name" in own else None, self.data.get("pretraining"))
 
     def is_on(self, own: Facts | None, pretraining: Facts | None = None) -> bool:
         """Whether it was made on these copies. None stands for any copy."""
@@ -46,11 +56,14 @@ class Record:
     @property
     def failed(self) -> bool:
         """Whether training diverged or stalled: its loss in mid-run was above an earlier epoch's, or never fell."""
+        if self.status != "done":
+            return True
+        if self.job["kind"] != "train" or len(self.history) < 3:
+            return False
         losses = [math.inf if epoch["loss"] is None else epoch["loss"] for epoch in self.history]
-        third = len(losses) // 3 * (self.job["kind"] == "train")
-        middle = losses[third:-third]
-        stalled = third and (sum(middle) / len(middle) > min(losses[:third]) or losses[-1] > 0.99 * losses[0])
-        return self.status != "done" or bool(stalled)
+        third = len(losses) // 3
+        early, middle = losses[:third], losses[third:-third]
+        return sum(middle) / len(middle) > min(early) or losses[-1] > 0.99 * losses[0]
 
 
 def is_same_copy(fingerprint: str, written: str, facts: Facts) -> bool:
@@ -80,7 +93,7 @@ def _check(record: Record, stem: str) -> None:
     require(all(isinstance(number, int | float | None) for number in numbers), "a metric is not a number")
     require(record.failed or "recipe" not in record.job or record.metrics["top1"] is not None, "it has no accuracy")
     require(isinstance(record.run["finished"], str) and isinstance(record.details, dict), "its run or details are lost")
-    require(all({"name", "official", "layout"} <= copy.keys() for copy in record.copies if copy), "its data is lost")
+    require(all({"name", "official", "layout"} <= copy.keys() for copy in record.copies.known), "its data is lost")
 
 
 @lru_cache(maxsize=4096)

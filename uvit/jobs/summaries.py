@@ -16,7 +16,7 @@ def announcement(job: Job, workspace: Workspace) -> str:
         extras = (", tanh head" if spec.pre_logits else "") + (", QK-norm" if spec.qk_norm else "")
         words.append(f"{spec.arch} {spec.shape} ({view}{extras}), {count_parameters(spec, classes):,} parameters")
     if recipe:
-        rates = " or ".join(f"{rate:g}" for rate in job.rates or [recipe.lr]) + (" or beyond" * bool(job.extend))
+        rates = " or ".join(f"{rate:g}" for rate in job.rates or [recipe.lr]) + (" or beyond" if job.extend else "")
         words.append(f"{'Muon' if recipe.optimizer else 'AdamW'} at learning rate {rates}")
         words.append(f"{recipe.epochs} epochs, batch {recipe.batch_size}")
     if job.model and job.holdout:

@@ -7,7 +7,7 @@ from uvit.jobs.measure import attention_maps
 from uvit.locations import SOURCES
 from uvit.models.spec import count_macs, count_parameters
 from uvit.paper import propositions, verdicts
-from uvit.report.claims import CLAIMS, QUESTIONS, over_the_best_rival
+from uvit.report.claims import CLAIMS, QUESTIONS, over_the_best_rival, parts_of
 from uvit.report.diagram import layer_diagrams
 from uvit.report.formats import Table
 from uvit.report.judging import judge, overall, verdict_table

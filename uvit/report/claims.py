@@ -82,9 +82,11 @@ def over_the_best_rival(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 TOY, WEIGHTS, TABLE5, CONTROLS = ("table2", "table6"), ("spread",), ("table5",), ("controls",)
+GELU_HELPS = Part("uViT is more accurate than xViT (points)", TOY, _lead(baseline="xViT"))
+LEAD_SHRINKS = Part("That lead shrinks by the largest size (points)", TABLE5, partial(_shrinkage, main=True))
 CLAIMS = {
     "1. The GELU on the values raises accuracy, and does not lower rank": [
-        Part("uViT is more accurate than xViT (points)", TOY, _lead(baseline="xViT")),
+        GELU_HELPS,
         Part("Its pre-head rank is no lower (singular values)", TOY, _lead("uViT", "xViT", "rank_pre_head"), True),
         Part("Its post-head rank is no lower (singular values)", TOY, _lead("uViT", "xViT", "rank_post_head"), True),
     ],
@@ -101,7 +103,7 @@ CLAIMS = {
     ],
     "5. uViT beats ViT when small, and the lead shrinks with size": [
         Part("It leads at the smallest size (points)", TABLE5, partial(_at_size, main=True)),
-        Part("That lead shrinks by the largest size (points)", TABLE5, partial(_shrinkage, main=True)),
+        LEAD_SHRINKS,
         Part("It leads on other data too (points)", TABLE5, partial(_at_size, main=False)),
         Part("That lead shrinks too (points)", TABLE5, partial(_shrinkage, main=False)),
     ],
@@ -120,3 +122,8 @@ QUESTIONS = {
         Part("The GELU is better before the mixing (points)", CONTROLS, _lead("uViT", "uViT, GELU after mixing")),
     ],
 }
+
+
+def parts_of(number: int) -> list[Part]:
+    """Those of the claim with this number."""
+    return next(parts for claim, parts in CLAIMS.items() if claim.startswith(f"{number}."))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from uvit.data.catalogue import CATALOGUE
 from uvit.data.masks import MASK_SETS
-from uvit.jobs.records import Facts, Record
+from uvit.jobs.records import Copies, Facts, Record
 from uvit.paper.verdicts import TINY_SAMPLE
 
 
@@ -38,56 +38,44 @@ def _label(facts: Facts) -> str:
     return title(facts["name"]) + ("†" if unverified else "") + worst
 
 
-class Copy(NamedTuple):
-    own: Facts | None
-    pretraining: Facts | None  # of the data that the model learnt from, if that was in another job
-
-    @property
-    def known(self) -> list[Facts]:
-        return [facts for facts in self if facts]
-
-    @property
-    def label(self) -> str:
-        return _label(self.known[0])
-
-    @property
-    def about(self) -> str:
-        facts, faults = self.known[0], Faults.of(self.known[0])
-        unit = "characters" if facts["layout"] == "text" else "images"
-        sizes = {"training": facts.get(f"train_{unit}"), "evaluation": facts.get(f"eval_{unit}")}
-        counts = " and ".join(f"{size:,} {split}" for split, size in sizes.items() if size)
-        words = [f"{counts} {unit} ({facts['layout']})"]
-        if faults.unverified:
-            words.append("not checked against the official release")
-        if faults.tiny_sample:
-            words.append("too few to be evidence")
-        if facts["layout"] == "files" and "folder" in facts:
-            words.append("masks resized by torch's nearest")
-        if self.known[-1]["name"] != facts["name"]:
-            words.append(f"models trained on {_label(self.known[-1])}")
-        return ", ".join(words)
+def _about(copies: Copies) -> str:
+    facts, learnt_from = copies.known[0], copies.known[-1]
+    faults = Faults.of(facts)
+    unit = "characters" if facts["layout"] == "text" else "images"
+    sizes = {"training": facts.get(f"train_{unit}"), "evaluation": facts.get(f"eval_{unit}")}
+    counts = " and ".join(f"{size:,} {split}" for split, size in sizes.items() if size)
+    words = [f"{counts} {unit} ({facts['layout']})"]
+    if faults.unverified:
+        words.append("not checked against the official release")
+    if faults.tiny_sample:
+        words.append("too few to be evidence")
+    if facts["layout"] == "files" and "folder" in facts:
+        words.append("masks resized by torch's nearest")
+    if learnt_from["name"] != facts["name"]:
+        words.append(f"models trained on {_label(learnt_from)}")
+    return ", ".join(words)
 
 
-def copies_of(records: list[Record]) -> list[tuple[Copy, dict[str, Any]]]:
+def copies_of(records: list[Record]) -> list[tuple[Copies, dict[str, Any]]]:
     """Best first, each with the columns that describe it. A baseline, which learnt from no data, has no copy of its
     own where models were scored on its data: it stands beside each set of them."""
-    copies: list[Copy] = []
+    copies: list[Copies] = []
     for record in sorted(records, key=_how_little_it_tells):
         if not any(record.is_on(*copy) for copy in copies):
-            copies.append(Copy(_without_holdout(record), record.copies[1]))
+            copies.append(record.copies._replace(own=_without_holdout(record)))
     copies.sort(key=lambda copy: [(Faults.of(facts), "folder" in facts) for facts in copy.known])
-    labels, described = [copy.label for copy in copies], []
-    for rank, copy in enumerate(copies):
+    labels, described = [_label(copy.known[0]) for copy in copies], []
+    for rank, (copy, label) in enumerate(zip(copies, labels, strict=True)):
         fingerprint = " ".join(facts["fingerprint"][:8] for facts in copy.known)
-        label = copy.label if labels.count(copy.label) == 1 else f"{copy.label} {fingerprint}"
-        columns = {"data": label, "copy": rank, "fingerprint": fingerprint, "about": copy.about}
+        label = label if labels.count(label) == 1 else f"{label} {fingerprint}"
+        columns = {"data": label, "copy": rank, "fingerprint": fingerprint, "about": _about(copy)}
         described.append((copy, columns | {"tiny": Faults.of(copy.known[0]).tiny_sample}))
     return described
 
 
 def _without_holdout(record: Record) -> Facts | None:
     """A sweep's run counts the two parts of the training set, and knows nothing of the test set."""
-    own = record.copies[0]
+    own = record.copies.own
     if not (own and record.job["kind"] == "train" and "holdout" in record.job):
         return own
     unit = "characters" if own["layout"] == "text" else "images"
@@ -95,4 +83,4 @@ def _without_holdout(record: Record) -> Facts | None:
 
 
 def _how_little_it_tells(record: Record) -> tuple[bool, int, bool]:
-    return record.copies[1] is None, -record.format_version, bool(record.job.get("holdout"))
+    return record.copies.pretraining is None, -record.format_version, bool(record.job.get("holdout"))

@@ -1,5 +1,6 @@
 """Figures that look inside trained models: attention maps and weight densities."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -42,8 +43,8 @@ def photographs(folder: str | Path | None = None, size: int = 224) -> dict[str, 
 
 
 def pair_title(pair: pd.DataFrame) -> str:
-    runs = pair.itertuples()
-    return " and ".join(f"{run.model} {run.shape}" + f" ({run.status})" * (run.status != "done") for run in runs)
+    notes = ("" if status == "done" else f" ({status})" for status in pair.status)
+    return " and ".join(f"{run.model} {run.shape}{note}" for run, note in zip(pair.itertuples(), notes, strict=True))
 
 
 def _rates(pair: pd.DataFrame) -> list[float]:
@@ -53,7 +54,7 @@ def _rates(pair: pd.DataFrame) -> list[float]:
 def attention_grid(pair: pd.DataFrame, images: Mapping[str, Tensor], maps: Mapping[str, Mapping[str, Any]]) -> Figure:
     """Each image beside each model's map. More than three images stand two to a row."""
     across = 2 if len(images) > 3 else 1
-    rows, side = -(-len(images) // across), TEXT_WIDTH / (3 * across) if across > 1 else 1.6
+    rows, side = math.ceil(len(images) / across), TEXT_WIDTH / (3 * across) if across > 1 else 1.6
     alt = f"Photographs beside the attention maps of {pair_title(pair)}"
     figure, grid = panels(rows, 3 * across, rows * side + 0.8, pair, alt, subplot_kw={"xticks": [], "yticks": []})
     if pair.attrs["budget"] != "paper":
@@ -94,7 +95,8 @@ def weight_densities(pair: pd.DataFrame, layers: Any = None) -> Figure:
                 axes.set_ylim(0, 1.55 * axes.get_ylim()[1])
                 axes.legend(title="mean, std", fontsize=6, title_fontsize=6, loc="upper right")
     rates = [f"{rate:g}" for rate in _rates(pair)]
-    figure.suptitle(f"{pair_title(pair)}, at learning rate{'s' * (len(rates) > 1)} {' and '.join(rates)}", fontsize=9)
+    noun = "learning rates" if len(rates) > 1 else "learning rate"
+    figure.suptitle(f"{pair_title(pair)}, at {noun} {' and '.join(rates)}", fontsize=9)
     return figure
 
 

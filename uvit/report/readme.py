@@ -11,7 +11,7 @@ import pandas as pd
 from uvit.jobs.workspace import Workspace
 from uvit.paper.presets import BUDGETS
 from uvit.paper.selection import Selection
-from uvit.report.claims import CLAIMS, TOY, over_the_best_rival
+from uvit.report.claims import GELU_HELPS, LEAD_SHRINKS, TOY, over_the_best_rival, parts_of
 from uvit.report.judging import judge, overall
 from uvit.report.leads import best_of_each, paired, span
 from uvit.report.runs import collect, reported
@@ -37,7 +37,7 @@ def _size(runs_of: RunsOf) -> Iterator[str]:
     if len(leads):
         verb = "do" if (leads.low > 0).all() else "seem to" if (leads.lead > 0).all() else "do not always"
         rates = "with each at its own best learning rate" if leads.tuned.all() else "at preset learning rates"
-        shrinks = judge(list(CLAIMS.values())[4][1], runs_of)[0]
+        shrinks = judge(LEAD_SHRINKS, runs_of)[0]
         yield (
             f"**Under the paper's optimiser, AdamW, small uViTs {verb} beat ViTs of their size**, {rates}: "
             f"on CIFAR-100, by {span(leads, 1)} points. "
@@ -62,7 +62,7 @@ def _gelu(runs_of: RunsOf) -> Iterator[str]:
     def wins(leads: pd.DataFrame) -> str:
         return f"{(leads.lead > 0).sum()} of {len(leads)} pairs, by {span(leads, 1)} points"
 
-    verdict, _, small = judge(next(iter(CLAIMS.values()))[0], runs_of)[0]
+    verdict, _, small = judge(GELU_HELPS, runs_of)[0]
     if len(small):
         start = "The GELU on the values helps." if verdict == "supported" else "Whether the GELU helps is open."
         yield f"**{start}** In our small runs uViT beats xViT, the same model without it, in {wins(small)}."
@@ -94,7 +94,7 @@ def _baselines(runs_of: RunsOf) -> Iterator[str]:
 
 
 def _other_claims(runs_of: RunsOf) -> Iterator[str]:
-    maps, weights, transfer = (overall(parts, runs_of) for parts in list(CLAIMS.values())[1:4])
+    maps, weights, transfer = (overall(parts_of(claim), runs_of) for claim in (2, 3, 4))
     yield f"**Its other claims** are, on attention maps, {maps}; on weights, {weights}; on transfer, {transfer}."
 
 

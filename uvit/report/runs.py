@@ -10,12 +10,12 @@ from uvit.data.catalogue import CATALOGUE
 from uvit.jobs.comparison import Entry
 from uvit.jobs.frame import METRICS, row
 from uvit.jobs.job import Job
-from uvit.jobs.records import Record, Results
+from uvit.jobs.records import Copies, Record, Results
 from uvit.jobs.sweep import select, sweep_of, trial
 from uvit.models.spec import count_parameters
 from uvit.paper.experiments import entries
 from uvit.paper.selection import Selection
-from uvit.report.copies import Copy, copies_of, title
+from uvit.report.copies import copies_of, title
 
 METHODS = {"top1_linear_probe": "probe", "top1_fine_tune": "finetune"}
 # What a row holds unless it says otherwise. `copy` counts from the best; `rate_from` is "sweep" if this copy's sweep
@@ -57,7 +57,7 @@ def collect(experiment: str, chosen: Selection) -> pd.DataFrame:
         jobs = [job for each in listed for job in _trials(each).values()]
         jobs += [job.with_seed(seed) for each in listed for job in _untuned(each) for seed in {*seeds, *each.seeds}]
         copies = copies_of([record for job in jobs for record in results.records(job.id)])
-        for copy, about in copies or [(Copy(None, None), {"data": title(dataset)})]:
+        for copy, about in copies or [(Copies(None, None), {"data": title(dataset)})]:
             for entry in listed:
                 place = {"dataset": dataset, "method": entry.method, "group": entry.group, "model": entry.model}
                 rows += [run | about | place for run in _runs(entry, copy, seeds, results)]
@@ -78,7 +78,7 @@ def _untuned(entry: Entry) -> list[Job]:
     return [entry.job.at_rate(entry.rates[-2]), entry.job] if entry.rates else [entry.job]
 
 
-def _runs(entry: Entry, copy: Copy, seeds: set[int], results: Results) -> Iterator[dict[str, Any]]:
+def _runs(entry: Entry, copy: Copies, seeds: set[int], results: Results) -> Iterator[dict[str, Any]]:
     """An entry's sweep and seeds on one copy. Of repeats, the first counts."""
 
     def find(job: Job) -> Record | None:
@@ -110,7 +110,7 @@ def _row(job: Job, record: Record | None, results: Results) -> dict[str, Any]:
     cells: dict[str, Any] = {"job": job, "record": record, "seed": job.seed, "shape": spec.shape if spec else ""}
     cells |= {"epochs": recipe.epochs, "lr": recipe.lr if job.model else None} if recipe else {}
     if record:
-        cells = row(record, results) | cells | {"classes": (record.copies[1] or record.data).get("classes")}
+        cells = row(record, results) | cells | {"classes": (record.copies.pretraining or record.data).get("classes")}
         cells["lr"] = record.metrics.get("lr", cells["lr"])
     elif training and training.dataset in CATALOGUE:
         cells["classes"] = CATALOGUE[training.dataset].classes

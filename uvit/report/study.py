@@ -118,14 +118,13 @@ class Study:
             self._show_commands(runs[(runs.status == "not run") & (runs["copy"] == 0)])
 
     def _show_commands(self, missing: pd.DataFrame) -> None:
-        given, (experiment, budget) = self.given, (missing.attrs[key] for key in ("experiment", "budget"))
-        folders = {name: given.get(name) for name in ("data_dir", "results_dir")}
+        folders = {name: self.given.get(name) for name in ("data_dir", "results_dir")}
         waiting = missing.rate_from.isin(["preset", "pending"])
-        lines = [command(job, experiment, folders) for job in missing.job[~waiting]]
+        lines = [command(job, missing.attrs["experiment"], folders) for job in missing.job[~waiting]]
         if waiting.any():
             lines.append("# Some wait for a sweep. Set train = True, or give `uvit run` this experiment and budget.")
         if text := "\n".join(lines):
-            summary = f"Not run at the {budget} budget: {len(missing)}. How to run them:"
+            summary = f"Not run at the {missing.attrs['budget']} budget: {len(missing)}. How to run them:"
             _display(
                 f"{summary}\n{text}", f"<details><summary>{summary}</summary><pre>{html.escape(text)}</pre></details>"
             )

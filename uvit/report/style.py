@@ -43,15 +43,21 @@ def plain(text: str) -> str:
     return text.replace("$", r"\$")
 
 
+def _about(runs: pd.DataFrame) -> str:
+    budget = BUDGETS[runs.attrs["budget"]]
+    sets = dict(zip(runs.data, runs.about, strict=True))
+    words = [f"Budget: {budget.name}.", budget.caveat]
+    words += [f"{label}: {about or 'not run'}." for label, about in sets.items()]
+    if failed := dict.fromkeys(f"{run.model} {run.shape}" for run in runs[runs.failed].itertuples()):
+        words.append(f"Failed to train: {', '.join(failed)}.")
+    return " ".join(words)
+
+
 def panels(
     rows: int, columns: int, height: float, footer: str | pd.DataFrame, alt: str, **options: Any
 ) -> tuple[Figure, Any]:
     """A figure and its 2-D array of axes. `alt` describes it in words; given runs, the footer names their data."""
-    if not isinstance(footer, str):
-        budget, sets = BUDGETS[footer.attrs["budget"]], dict(zip(footer.data, footer.about, strict=True))
-        data = " ".join(f"{label}: {about or 'not run'}." for label, about in sets.items())
-        failed = ", ".join(dict.fromkeys(f"{run.model} {run.shape}" for run in footer[footer.failed].itertuples()))
-        footer = f"Budget: {budget.name}. {budget.caveat} {data}" + f" Failed to train: {failed}." * bool(failed)
+    footer = footer if isinstance(footer, str) else _about(footer)
     figure = Figure((TEXT_WIDTH, height), layout="constrained")
     figure.set_label(alt)
     figure.supxlabel(plain(textwrap.fill(footer, 140)), x=0.01, ha="left", fontsize=6.5, color="0.3")
