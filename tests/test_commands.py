@@ -74,6 +74,31 @@ def test_a_run_says_what_its_flags_came_to_before_it_looks_for_data(typed):
     assert last.startswith("exit: error: The data set 'cifar100' was not found")
 
 
+@pytest.mark.parametrize("experiment", ["table2", "table4", "table5", "figure2", "figure3", "layers", "text"])
+def test_an_experiment_refuses_the_other_kind_of_data_before_it_trains(tmp_path, typed, experiment):
+    wanted, dataset = ("text", "digits") if experiment == "text" else ("images", "sums")
+    output = typed("uvit", "run", experiment, "--datasets", dataset)
+    assert output.startswith("exit: error:") and output.endswith(f"needs {wanted}, and found none in {dataset}")
+    assert not (tmp_path / "results").exists()
+
+
+def test_naming_images_for_every_experiment_leaves_out_those_on_text(typed):
+    assert " sums " in typed("uvit", "plan")
+    output = typed("uvit", "plan", "--datasets", "shapes")
+    assert "jobs to run" in output and " sums " not in output
+
+
+def test_a_language_model_is_refused_where_images_are_needed(tmp_path, typed):
+    typed("pretrain", "--dataset", "sums", "--epochs", 1)
+    (weights,) = tmp_path.glob("results/checkpoints/*/model.safetensors")
+    refusal = "needs a Vision Transformer, not a LanguageModel"
+    assert typed("transfer", "--dataset", "sums").endswith("Transfer needs images, and found none in sums")
+    for script in ("transfer", "segment"):
+        assert typed(script, "--weights", weights).endswith(refusal)
+    with pytest.raises(ValueError, match=refusal):
+        uvit.classify(uvit.load_model(weights), put(tmp_path / "photo.png", encoded(picture(0))))
+
+
 def test_another_precision_is_another_run(typed):
     tiny = "pretrain", "--depth", 1, "--epochs", 1
     outputs = [typed(*tiny), typed(*tiny, "--precision", "fp32"), typed(*tiny, "--precision", "bf16")]

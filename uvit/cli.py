@@ -13,7 +13,7 @@ from uvit.errors import require, require_choice
 from uvit.jobs.comparison import Entry
 from uvit.jobs.workspace import Workspace
 from uvit.launch import FLAG_STYLE, plain_errors
-from uvit.paper.experiments import EXPERIMENTS, entries
+from uvit.paper.experiments import EXPERIMENTS, ON_TEXT, entries
 from uvit.paper.options import BudgetName, Scale
 from uvit.paper.presets import BUDGETS
 from uvit.paper.selection import Selection
@@ -21,7 +21,7 @@ from uvit.planning import Plan, Schedule
 
 # The experiments that a notebook shows, where they are not just the one of its own name.
 SHOWN_BY = {"claims": tuple(EXPERIMENTS), "compare": ("controls",), "controls": ("controls", "muon", "qk_norm")}
-SHOWN_BY |= {"protocol": ("readings",), "text": ("nanogpt", "text")}
+SHOWN_BY |= {"protocol": ("readings",), "text": ON_TEXT}
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Choice:
 
     def entries(self, workspace: Workspace) -> dict[str, list[Entry]]:
         chosen = Selection(BUDGETS[self.budget], workspace, self.scale, self.datasets, self.seeds)
-        return {name: entries(name, chosen) for name in self.experiments or EXPERIMENTS}
+        every = [name for name in EXPERIMENTS if not (self.datasets and name in ON_TEXT)]
+        return {name: entries(name, chosen) for name in self.experiments or every}
 
 
 def plan(choice: Choice, data_dir: Path | None = None, results_dir: Path | None = None, commands: bool = False) -> None:

@@ -11,6 +11,7 @@ from uvit.analysis.attention import cls_attention, evaluating
 from uvit.analysis.segmentation import scale_maps
 from uvit.data.feed import normalise
 from uvit.data.images import centre_square, decode
+from uvit.models.architectures import require_vision_transformer
 
 OVERLAY_SIDE = 224
 
@@ -23,6 +24,7 @@ class Prediction(NamedTuple):
 
 def classify(model: Any, photograph: str | Path, layer: int = -1) -> Prediction:
     """Classify an image file with the model's own preprocessing, and lay the attention of `layer` over it."""
+    require_vision_transformer(model)
     config, image = model.pretrained_cfg, decode(Path(photograph).expanduser(), str(photograph))
     view = config.get("crop_pct", 1.0), config.get("interpolation", "bilinear")
     inputs = normalise(

@@ -19,6 +19,7 @@ from uvit.jobs.train import pretrain
 from uvit.jobs.transfer import transfer
 from uvit.jobs.workspace import Workspace
 from uvit.locations import shown
+from uvit.models.architectures import require_vision_transformer
 from uvit.models.spec import ModelSpec
 from uvit.models.weights import find_file, load_model
 from uvit.storage import file_hash, locked, timestamp
@@ -75,7 +76,9 @@ def _parent(
             origin = {"id": parent.id, "name": record.name, "weights_sha256": file_hash(path)}
             return load_model(path, spec.arch), origin, workspace.pretraining(job) or record.data
         case External(identity, source, arch):
-            return load_model(source, arch), {"id": identity, "weights_sha256": external_hash}, None
+            model = load_model(source, arch)
+            require_vision_transformer(model)
+            return model, {"id": identity, "weights_sha256": external_hash}, None
         case ModelSpec() as spec:
             torch.manual_seed(job.seed)
             return spec.build(num_classes=0).eval(), None, None

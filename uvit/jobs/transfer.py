@@ -66,7 +66,6 @@ def _fine_tuning(job: Any, backbone: Any, data: Data, held_out: Data, machine: M
 
 
 def transfer(job: Any, backbone: Any, data: Data, machine: Machine, checkpoints: Checkpoints) -> dict[str, Any]:
-    require(hasattr(backbone, "patch_embed"), "Transfer needs the weights of an image model")
     if job.img_size and job.img_size != backbone.patch_embed.img_size[0]:
         patch = backbone.patch_embed.patch_size[0]
         require(job.img_size % patch == 0, f"{job.img_size} px is not a multiple of the patch size {patch}")

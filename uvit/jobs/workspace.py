@@ -8,7 +8,7 @@ from uvit.data.catalogue import CATALOGUE, open_data
 from uvit.data.masks import Masks
 from uvit.data.splits import Data
 from uvit.data.text import Text
-from uvit.errors import MissingData, UvitError, require
+from uvit.errors import MissingData, UvitError
 from uvit.jobs.job import Job
 from uvit.jobs.records import Facts, Record, Results, read_record
 
@@ -20,13 +20,13 @@ class Workspace:
         self.data_dir, self.results = locations.data_dir(data_dir), Results(locations.results_dir(results_dir))
         self._facts: dict[tuple, Facts | UvitError] = {}
 
-    def _read(self, name: str, folder: Path | None, masks: bool) -> Data | Text | Masks:
-        data = (Masks if masks else open_data)(name, folder or self.data_dir)
+    def _read(self, name: str, folder: Path, masks: bool) -> Data | Text | Masks:
+        data = (Masks if masks else open_data)(name, folder)
         self._facts[name, folder, masks] = data.facts
         return data
 
     def _remembered(self, name: str, folder: Path | None, masks: bool = False) -> Facts:
-        if (key := (name, folder, masks)) not in self._facts:
+        if (key := (name, folder or self.data_dir, masks)) not in self._facts:
             try:
                 self._read(*key)
             except UvitError as error:
@@ -37,12 +37,7 @@ class Workspace:
 
     def open(self, job: Job) -> Data | Text | Masks | None:
         """A job's own data, as it is now."""
-        if job.dataset is None:
-            return None
-        data = self._read(job.dataset, job.folder, job.kind == "masks")
-        wanted = "text" if job.spec and job.spec.context else "images"
-        require(isinstance(data, Text) == (wanted == "text"), f"{job.dataset} does not hold {wanted}")
-        return data
+        return self._read(job.dataset, job.folder or self.data_dir, job.kind == "masks") if job.dataset else None
 
     def facts(self, job: Job) -> Facts | None:
         return self._remembered(job.dataset, job.folder, job.kind == "masks") if job.dataset else None

@@ -28,6 +28,10 @@ def require_trusted(arch: str, is_named: bool) -> None:
     )
 
 
+def require_vision_transformer(model: nn.Module) -> None:
+    require(hasattr(model, "patch_embed"), f"This needs a Vision Transformer, not a {type(model).__name__}")
+
+
 class Transformer(VisionTransformer):
     """A VisionTransformer of one of our architectures. `pre_logits` gives the toy head and initialisation."""
 

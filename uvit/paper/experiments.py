@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from uvit.errors import require_choice
+from uvit.errors import require, require_choice
 from uvit.jobs.comparison import Entry
 from uvit.jobs.job import Job, Kind
 from uvit.paper import studies
@@ -104,8 +104,14 @@ EXPERIMENTS: dict[str, Callable[[Selection], Iterator[Entry]]] = {
     "nanogpt": studies.nanogpt,
     "text": studies.text,
 }
+ON_TEXT = ("nanogpt", "text")
+ON_ANY_DATA = ("compare", "rates", "controls", "muon", "qk_norm")
 
 
 def entries(experiment: str, chosen: Selection) -> list[Entry]:
     require_choice("The experiment", experiment, (*EXPERIMENTS, "compare"))
+    if experiment not in ON_ANY_DATA:
+        wanted = "text" if experiment in ON_TEXT else "images"
+        for dataset in chosen.datasets:
+            require(chosen.content(dataset) == wanted, f"{experiment} needs {wanted}, and found none in {dataset}")
     return list(EXPERIMENTS.get(experiment, studies.compare)(chosen))

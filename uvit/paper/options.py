@@ -172,6 +172,8 @@ class TransferOptions(ScheduleOptions):
         dataset, folder = self._located(workspace)
         budget = BUDGETS[self.budget or BUDGET_OF.get(dataset, "laptop")]
         dataset = dataset or budget.transfer_to[0]
+        _, is_text = workspace.describe(dataset, folder)
+        require(not is_text, f"Transfer needs images, and found none in {dataset}")
         recipe, rates, extend, small_set_epochs = presets.TOY_TRANSFER if self.recipe else budget.transfer[self.method]
         if small_set_epochs and dataset in presets.SMALL_SETS:
             recipe = recipe.with_epochs(small_set_epochs)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
+from uvit.data.catalogue import locate
+from uvit.data.masks import MASK_SETS
 from uvit.jobs.comparison import Entry
 from uvit.jobs.job import Job
 from uvit.jobs.workspace import Workspace
@@ -39,6 +41,11 @@ class Selection:
 
     def job(self, options: Any = PretrainOptions, **flags: Any) -> Any:
         return options(**{"budget": self.budget.name, **flags}).job(self.workspace)
+
+    def content(self, dataset: str) -> str:
+        """Whether a data set holds "images" or "text"."""
+        is_text = dataset not in MASK_SETS and self.workspace.describe(*locate(dataset, self.workspace.data_dir))[1]
+        return "text" if is_text else "images"
 
     def entry(self, arch: str, group: str, job: Job, method: str = "") -> Entry:
         return Entry(NAMES[arch], group, job, self.seeds or (0,), method=method)
