@@ -44,8 +44,10 @@ def compare(
         budget: Default: laptop, or demo for a bundled data set.
     """
     require(archs, "Name the architectures to compare, such as `uvit compare vit uvit`")
-    preset, workspace = BUDGETS[budget or ("demo" if dataset in BUNDLED else "laptop")], schedule.workspace()
-    scales, datasets = (scale,) if scale else (), (dataset,) if dataset else ()
+    preset = BUDGETS[budget or ("demo" if dataset in BUNDLED else "laptop")]
+    workspace = schedule.workspace()
+    scales = (scale,) if scale else ()
+    datasets = (dataset,) if dataset else ()
     chosen = Selection(preset, workspace, scales, datasets, tuple(dict.fromkeys(seeds)), archs, asdict(changes))
     listed = entries("compare", chosen)
     here = None if schedule.dry_run else workspace.facts(listed[0].job)
@@ -64,7 +66,8 @@ def _show(chosen: Selection, here: Any) -> None:
     metric = "loss" if here["layout"] == "text" else "top1"
     caption = "Each model at its own best learning rate."
     table = report.results_table(caption, runs, [metric], runs.model.iloc[0], flops=True)
-    leads, folder = report.leads_table(runs, metric), locations.figures_dir(defaults=False)
+    leads = report.leads_table(runs, metric)
+    folder = locations.figures_dir(defaults=False)
     report.use_style()
     report.save(folder / "compare", table)
     report.save(folder / "compare_leads", leads)

@@ -62,9 +62,11 @@ def run_script(main: Any) -> None:
 
 
 def run_and_tell(job: Job, workspace: Workspace, launch: Launch) -> None:
-    machine, results = Machine(launch), workspace.results
+    machine = Machine(launch)
+    results = workspace.results
     machine.say(announcement(job, workspace))
-    rerun, before = launch.rerun, {record.name for record in results.records(job.id)}
+    rerun = launch.rerun
+    before = {record.name for record in results.records(job.id)}
     if job.recipe:
         precision = machine.precision(job.recipe.precision)
         machine.say(f"{machine.ranks} × {machine.hardware}, in {precision}")

@@ -25,7 +25,8 @@ class Prediction(NamedTuple):
 def classify(model: Any, photograph: str | Path, layer: int = -1) -> Prediction:
     """Classify an image file with the model's own preprocessing, and lay the attention of `layer` over it."""
     require_vision_transformer(model)
-    config, image = model.pretrained_cfg, decode(Path(photograph).expanduser(), str(photograph))
+    config = model.pretrained_cfg
+    image = decode(Path(photograph).expanduser(), str(photograph))
     view = config.get("crop_pct", 1.0), config.get("interpolation", "bilinear")
     inputs = normalise(
         centre_square(image, model.patch_embed.img_size[0], *view)[None], (config["mean"], config["std"])

@@ -73,7 +73,8 @@ class Plan:
 
     def print_jobs(self, folders: dict[str, Path | None]) -> None:
         for job, experiment in self.known.items():
-            record, cost = self._find(job), flops(job, self.workspace)
+            record = self._find(job)
+            cost = flops(job, self.workspace)
             begun = any(self.workspace.results.work_folder(job).rglob("step-*.safetensors"))
             state = record.status if record else "partial" if begun else "missing"
             print(f"{state:8} {f'{cost:.1e} FLOPs' if cost else 'not costed':>14}  {job.id}")
@@ -96,7 +97,8 @@ class Plan:
 
     def carry_out(self, schedule: Schedule) -> bool:
         """Returns whether there was time for every job."""
-        workspace, listed = self.workspace, [entry for each in self.experiments.values() for entry in each]
+        workspace = self.workspace
+        listed = [entry for each in self.experiments.values() for entry in each]
         is_a_typo = schedule.data_dir and not workspace.data_dir.is_dir() and self._absent()
         require(not is_a_typo, f"The data folder {workspace.data_dir} was not found. It should hold {is_a_typo}.")
         print(f"Already recorded: {len(self.known) - len(self.left)} of {len(self.known)} jobs.", flush=True)

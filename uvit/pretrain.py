@@ -41,7 +41,9 @@ def rehearse(job: Any, workspace: Workspace, machine: Machine) -> None:
     data: Any = workspace.open(job)
     data = data.held_out(job.holdout) if job.holdout else data
     trainer = prepare(job, data, machine)
-    parts, steps, facts = trainer.parts, trainer.total_steps, data.facts
+    parts = trainer.parts
+    steps = trainer.total_steps
+    facts = data.facts
     rows = {
         "job": job.id,
         **describe(job.recipe),

@@ -25,7 +25,8 @@ def available_cores() -> int:
 
 def available_memory() -> int:
     """In bytes: the machine's, or the least limit on a cgroup that holds this process."""
-    limits, membership = [psutil.virtual_memory().total], Path("/proc/self/cgroup")
+    limits = [psutil.virtual_memory().total]
+    membership = Path("/proc/self/cgroup")
     for line in membership.read_text().splitlines() if membership.exists() else ():
         group = Path(line.split(":", 2)[2].lstrip("/"))
         for folder in (group, *group.parents):

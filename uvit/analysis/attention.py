@@ -22,7 +22,8 @@ class AttentionSpy(TorchFunctionMode):
         self.softmax: tuple[Any, Any] = (None, None)  # the latest one's input and output
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
         if func is F.scaled_dot_product_attention:
             self.logits.append(self.keep(_fused_logits(*args, **(kwargs or {}))))
         elif name == "softmax" and torch.equal(result, args[0].softmax(-1, dtype=result.dtype)):
@@ -72,7 +73,8 @@ class LayerTrace(NamedTuple):
 def trace_layer(model: Any, images: Tensor, layer: int) -> LayerTrace:
     """Run `images` through `model` in evaluation mode, and then one of its blocks again under the spy."""
     require(images.ndim == 4, f"images must be (B, C, H, W), not {tuple(images.shape)}")
-    depth, calls = len(getattr(model, "blocks", ())), []
+    depth = len(getattr(model, "blocks", ()))
+    calls = []
     require(-depth <= layer < depth, f"layer is {layer}, and the model has {depth} blocks, counted from 0")
     block = model.blocks[layer]
     with evaluating(model):

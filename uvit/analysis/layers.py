@@ -24,10 +24,12 @@ def token_similarity(tokens: Tensor) -> Tensor:
 
 
 def layer_statistics(model: Any, images: Tensor, layer: int) -> dict[str, list[float] | float]:
-    activation, seen = getattr(getattr(model.blocks[layer], "attn", None), "act", torch.nn.Identity()), []
+    activation = getattr(getattr(model.blocks[layer], "attn", None), "act", torch.nn.Identity())
+    seen = []
     with activation.register_forward_hook(lambda _, args, output: seen.append((args[0], output))):
         weights, output = trace_layer(model, images, layer)
-    heads, patches = weights.shape[1], output[:, 1:].cpu().double()
+    heads = weights.shape[1]
+    patches = output[:, 1:].cpu().double()
     by_head = [part.cpu().flatten(0, 1).unflatten(1, (heads, -1)).transpose(0, 1) for part in (seen or [()])[0]]
     return {
         "diagonal_mass": weights.diagonal(dim1=-2, dim2=-1).mean((0, 2)).tolist(),

@@ -78,7 +78,8 @@ def _sources(move: str, strength: float, size: int, device: torch.device) -> Ten
 
 def apply_operation(images: Tensor, choice: int, magnitude: int) -> Tensor:
     """`choice` counts operations and signs together, from 0 to 27."""
-    name, strength = list(OPERATIONS)[choice // 2], magnitude / 30 * (-1) ** choice
+    name = list(OPERATIONS)[choice // 2]
+    strength = magnitude / 30 * (-1) ** choice
     if name not in MOVES:
         return OPERATIONS[name](images, strength)
     sources = _sources(name, strength, images.shape[-1], images.device)
@@ -93,7 +94,9 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
 
 def augment_chunk(images: Tensor, draws: np.ndarray, settings: Augmentation) -> Tensor:
     """Augment (N, 3, S, S) uint8. Image i depends on row i of `draws` alone, however the chunk was cut."""
-    size, padding, device = images.shape[-1], settings.padding, images.device
+    size = images.shape[-1]
+    padding = settings.padding
+    device = images.device
     top, left = to_device((draws[:, :2].T * (2 * padding + 1)).astype(np.int64), device)
     windows = TF.pad(images, [padding]).unfold(2, size, 1).unfold(3, size, 1)
     images = windows[torch.arange(len(images), device=device), :, top, left]

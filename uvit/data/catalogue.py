@@ -29,7 +29,8 @@ class Facts:
     text: bool = False
 
 
-INAT_HOME, TINY_HOME = "github.com/visipedia/inat_comp", "cs231n.stanford.edu"
+INAT_HOME = "github.com/visipedia/inat_comp"
+TINY_HOME = "cs231n.stanford.edu"
 CATALOGUE = {
     "digits": Facts("Digits", 10, 1438, 359, 8),
     "shapes": Facts("Shapes", 4, 800, 200, 32),
@@ -126,7 +127,8 @@ def open_data(name: str, data_dir: Path) -> Data | Text:
 def _not_found(name: str, data_dir: Path, facts: Facts | None) -> str:
     wanted = "train and val folders, Parquet or WebDataset shards, or input.txt"
     if name in OFFICIAL:
-        wanted, remedy = f"{OFFICIAL[name][1]}, {wanted}", f"`uvit download {name}` fetches the official files."
+        wanted = f"{OFFICIAL[name][1]}, {wanted}"
+        remedy = f"`uvit download {name}` fetches the official files."
     elif facts:
         remedy = f"Get it from {facts.home}."
     else:

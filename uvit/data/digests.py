@@ -38,7 +38,8 @@ class _Chunks(Dataset):
         self.split = split
 
     def __getitem__(self, start: int) -> tuple[bytes, dict[str, str]] | UvitError:
-        digests, errors = [], {}
+        digests = []
+        errors = {}
         for index in range(start, min(start + CHUNK, len(self.split))):
             try:
                 digests.append(image_digest(self.split.image(index)))
@@ -51,7 +52,9 @@ class _Chunks(Dataset):
 
 
 def _read(splits: list[Split]) -> Digests:
-    digests, errors, stored = [], [], hashlib.sha256()
+    digests = []
+    errors = []
+    stored = hashlib.sha256()
     for split in splits:
         starts = range(0, len(split), CHUNK)
         workers = min(available_cores(), len(starts) // 10) if split.state else 0

@@ -34,7 +34,8 @@ GPU_CHUNK_PIXELS = 2**26  # a chunk costs a GPU about the same whatever its size
 def epoch_order(images: int, batch_size: int, seed: int, epoch: int, repeats: int = 1) -> np.ndarray:
     """The index of the image at each position of an epoch. The few images past the last whole batch sit it out."""
     order = permutation(seed, Stream.ORDER, epoch, size=images)
-    steps, distinct = images // batch_size, math.ceil(batch_size / repeats)
+    steps = images // batch_size
+    distinct = math.ceil(batch_size / repeats)
     return np.tile(order[: steps * distinct].reshape(steps, distinct), repeats)[:, :batch_size].ravel()
 
 
@@ -53,7 +54,9 @@ class _Decoding(Dataset):
     """One item is one micro-batch."""
 
     def __init__(self, data: Data, settings: Augmentation, size: int, statistics: Statistics) -> None:
-        self.splits, self.settings, self.size = {"train": data.train, "test": data.test}, settings, size
+        self.splits = {"train": data.train, "test": data.test}
+        self.settings = settings
+        self.size = size
         self.deit = DeitAugment(settings, size, *statistics) if settings.crop == "deit" else None
 
     def _image(self, split: Split, index: int, draws: np.ndarray | None) -> Tensor:
@@ -67,7 +70,8 @@ class _Decoding(Dataset):
 
     def __getitem__(self, item: Item) -> Any:
         which, indices, draws = item
-        split, rows = self.splits[which], [None] * len(indices) if draws is None else draws
+        split = self.splits[which]
+        rows = [None] * len(indices) if draws is None else draws
         try:
             images = [self._image(split, index, row) for index, row in zip(indices.tolist(), rows, strict=True)]
         except UvitError as error:
@@ -92,7 +96,10 @@ class Feed:
         workers: int = 0,
         side: int | None = None,
     ) -> None:
-        self.data, self.settings, self.size, self.device = data, settings, size, device
+        self.data = data
+        self.settings = settings
+        self.size = size
+        self.device = device
         self.resident: dict[Split, Batch] = {}
         if settings.crop == "padded":
             side = min(side or size, size)
@@ -123,7 +130,8 @@ class Feed:
         require(self.resident, "A data set's own mean and std are known only where it is held in memory")
         pixels = self.resident[self.data.train][0]
         counts = np.stack([pixels[:, channel].flatten().bincount(minlength=256).cpu().numpy() for channel in range(3)])
-        shares, levels = counts / counts.sum(1, keepdims=True), np.arange(256) / 255
+        shares = counts / counts.sum(1, keepdims=True)
+        levels = np.arange(256) / 255
         mean = shares @ levels
         std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1)).clip(min=1 / 255)
         return mean.round(4).tolist(), std.round(4).tolist()
@@ -156,8 +164,10 @@ class Feed:
         for first in range(0, len(parts), together):
             chunk = parts[first : first + together]
             positions = np.concatenate(chunk)
-            indices, draws = to_device(order[positions], self.device), uniforms(*address, positions, count=DRAWS)
-            images, targets = augment_chunk(pixels.index_select(0, indices), draws, self.settings), labels[indices]
+            indices = to_device(order[positions], self.device)
+            draws = uniforms(*address, positions, count=DRAWS)
+            images = augment_chunk(pixels.index_select(0, indices), draws, self.settings)
+            targets = labels[indices]
             for start, end in pairwise([0, *accumulate(map(len, chunk))]):
                 yield self._finish(images[start:end]), targets[start:end]
 

@@ -23,18 +23,22 @@ def identify(stored: Stored, name: str, folder: Path, named: bool) -> Data:
     digests, errors, former = read_digests(splits, folder)
     corrupt = _corrupt_training_images(errors, len(stored.train))
     readable = np.setdiff1d(np.arange(len(stored.train)), corrupt)
-    layout, rows = stored.layout, [readable, np.arange(len(splits[-1]))]
+    layout = stored.layout
+    rows = [readable, np.arange(len(splits[-1]))]
     if stored.test is None:
         warnings.warn(f"{name} has no validation split, so a fixed tenth of each class is held out.", stacklevel=1)
         held = _stratified(digests[0][readable], stored.train.labels.numpy()[readable])
         require(held.any(), f"{name} has too few images to hold any out")
-        splits, digests, rows = splits * 2, digests * 2, [readable[~held], readable[held]]
+        splits = [stored.train, stored.train]  # the two differ only in their rows
+        digests = [digests[0], digests[0]]
+        rows = [readable[~held], readable[held]]
         layout += ", a tenth held out"
     elif not stored.official:
         _refuse_leak(digests[0], digests[1], name)
 
     order = _class_order(digests[0][rows[0]], stored.train.labels.numpy()[rows[0]], len(stored.classes))
-    classes, parts = [stored.classes[index] for index in order], []
+    classes = [stored.classes[index] for index in order]
+    parts = []
     fingerprint = hashlib.sha256(json.dumps([classes if named else len(classes), list(map(len, rows))]).encode())
     for split, own, kept in zip(splits, digests, rows, strict=True):
         labels = np.argsort(order)[split.labels.numpy()]
@@ -53,7 +57,8 @@ def identify(stored: Stored, name: str, folder: Path, named: bool) -> Data:
 
 
 def _corrupt_training_images(errors: list[dict[str, str]], images: int) -> list[int]:
-    training, limit = list(errors[0].values()), min(max(10, images // 1000), images // 4)
+    training = list(errors[0].values())
+    limit = min(max(10, images // 1000), images // 4)
     evaluation = [error for found in errors[1:] for error in found.values()]
     require(not evaluation, f"Every evaluation image must be readable. {'. '.join(evaluation[:3])}")
     require(len(training) <= limit, f"More than {limit} training images cannot be read. {'. '.join(training[:3])}")

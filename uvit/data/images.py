@@ -74,7 +74,8 @@ def decode(source: Path | bytes, name: str, crop: Crop | None = None, upright: b
 
 def _jpeg_part(image: Any, content: bytes, crop: Crop) -> Image.Image:
     """Decodes no more than a crop needs: no rows below it, and no more detail than its final size can hold."""
-    (top, left, height, width), columns = crop.box(image.height, image.width), image.width
+    top, left, height, width = crop.box(image.height, image.width)
+    columns = image.width
     # A decoder stops at the height in the frame header. Two more rows leave the last one's colours as they would be.
     if (needed := top + height + 2) < image.height:
         whole, shortened = (BASELINE_FRAME + struct.pack(">HH", rows, columns) for rows in (image.height, needed))
@@ -88,7 +89,8 @@ def _jpeg_part(image: Any, content: bytes, crop: Crop) -> Image.Image:
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these to 0..255
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        values = np.asarray(image)
+        white = 1 if image.mode == "F" else 65535
         if not (values.min() >= 0 and values.max() <= white) or (image.mode, image.format) == ("I", "TIFF"):
             raise ValueError("only 8 bits, 16 bits, or floats from 0 to 1 have a known white")
         image = Image.fromarray(((values * 255).round() if image.mode == "F" else values >> 8).astype(np.uint8))

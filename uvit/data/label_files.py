@@ -54,7 +54,9 @@ def read_labels(path: Path, files: list[str], classes: Collection[str]) -> list[
     named = rows.map(lambda cell: known.get(PureWindowsPath(cell).name, ""))
     headers = {}
     if not ((named.iloc[0] != "").any() or rows.iloc[0].map(is_image).any()):
-        headers, rows, named = rows.iloc[0].to_dict(), rows.iloc[1:], named.iloc[1:]
+        headers = rows.iloc[0].to_dict()
+        rows = rows.iloc[1:]
+        named = named.iloc[1:]
     require(len(rows), f"{path} has a header and no rows")
     # A bare number may be a row's index or a class as well as a file's stem.
     column = max(rows, key=lambda each: (rows[each].map(is_image).any(), len(set(named[each]) - {""})))

@@ -38,7 +38,8 @@ def _imagenet_seg(path: Path) -> Pairs:
 def _voc(root: Path, ids: list[str]) -> Pairs:
     """The validation images whose mask holds exactly one object class."""
     for name in ids:
-        mask_path, image_path = root / f"SegmentationClass/{name}.png", root / f"JPEGImages/{name}.jpg"
+        mask_path = root / f"SegmentationClass/{name}.png"
+        image_path = root / f"JPEGImages/{name}.jpg"
         try:
             mask = torch.from_numpy(np.array(Image.open(mask_path)))
         except OSError as error:
@@ -53,7 +54,8 @@ class Masks:
 
     def __init__(self, name: str, data_dir: Path) -> None:
         require_choice("dataset", name, MASK_SETS)
-        self.pairs, digests = _reader(name, data_dir), []
+        self.pairs = _reader(name, data_dir)
+        digests = []
         for image, mask in self.pairs():
             digests.append(image_digest(image) + image_digest(mask[None]))
         identity = {"name": name, "fingerprint": hashlib.sha256(b"".join(sorted(digests))).hexdigest()}

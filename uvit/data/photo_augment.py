@@ -19,7 +19,8 @@ PHOTO_DRAWS = 5 + 2 * CROP_ATTEMPTS  # flip, two operations, top, left, and an a
 def crop_box(height: int, width: int, draws: list[float]) -> tuple[int, int, int, int]:
     """RandomResizedCrop's (top, left, height, width): 8% to 100% of the area, sides between 3:4 and 4:3."""
     for area_draw, ratio_draw in zip(draws[2::2], draws[3::2], strict=True):
-        area, ratio = height * width * (0.08 + 0.92 * area_draw), (4 / 3) ** (2 * ratio_draw - 1)
+        area = height * width * (0.08 + 0.92 * area_draw)
+        ratio = (4 / 3) ** (2 * ratio_draw - 1)
         rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
         if 0 < rows <= height and 0 < columns <= width:
             return int(draws[0] * (height - rows + 1)), int(draws[1] * (width - columns + 1)), rows, columns

@@ -64,7 +64,9 @@ class FileSplit(Split):
 
     def __init__(self, root: Path, entries: Iterable[tuple[str, str, int]]) -> None:
         folders: dict[str, int] = {}
-        names, rows, state = bytearray(), array("q"), hashlib.sha256()
+        names = bytearray()
+        rows = array("q")
+        state = hashlib.sha256()
         for folder, name, label in entries:
             try:
                 stat = os.stat(f"{root}/{folder}/{name}")
@@ -76,7 +78,9 @@ class FileSplit(Split):
             self.modified = max(self.modified, stat.st_mtime)
         require(rows, f"There are no images in {root}")
         state.update(names)
-        self.root, self.folders, self.state = root, list(folders), state.hexdigest()
+        self.root = root
+        self.folders = list(folders)
+        self.state = state.hexdigest()
         self.names = torch.frombuffer(names, dtype=torch.uint8)
         self.rows = torch.frombuffer(rows, dtype=torch.int64).view(-1, 4)
         self.labels = self.rows[:, 3]
@@ -98,7 +102,9 @@ class FileSplit(Split):
 
 class Subset(Split):
     def __init__(self, whole: Split, indices: np.ndarray, labels: Tensor | None = None) -> None:
-        self.whole, self.indices, self.labels = whole, indices, (whole.labels if labels is None else labels)[indices]
+        self.whole = whole
+        self.indices = indices
+        self.labels = (whole.labels if labels is None else labels)[indices]
 
     def image(self, index: int, crop: Crop | None = None) -> Tensor:
         return self.whole.image(int(self.indices[index]), crop)

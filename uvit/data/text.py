@@ -12,7 +12,8 @@ from torch import Tensor
 
 from uvit.errors import require
 
-MAX_BYTES, MIN_CHARACTERS = 100_000_000, 2000
+MAX_BYTES = 100_000_000
+MIN_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Text:
 def as_text(name: str, content: str, official: bool = False) -> Text:
     require(len(content) >= MIN_CHARACTERS, f"{name} has {len(content)} characters; training needs {MIN_CHARACTERS:,}")
     characters, codes = np.unique(np.frombuffer(content.encode("utf-32-le"), np.uint32), return_inverse=True)
-    fingerprint, kept = hashlib.sha256(content.encode()).hexdigest(), int(0.9 * len(content))
+    fingerprint = hashlib.sha256(content.encode()).hexdigest()
+    kept = int(0.9 * len(content))
     require(content[kept:] not in content[:kept], f"The last tenth of {name} is a copy of an earlier part of it")
     identity = {"name": name, "fingerprint": fingerprint, "layout": "text", "official": official}
     train, test = torch.from_numpy(codes.astype(np.int32)).tensor_split([kept])

@@ -29,7 +29,8 @@ class Entry:
         if not self.rates:
             return self.finals(), []
         scores = sweep_of(self.job, self.rates, find)
-        trials, best = [trial(self.job, rate) for rate in scores], select(scores)
+        trials = [trial(self.job, rate) for rate in scores]
+        best = select(scores)
         return (trials + self.finals(best), []) if best else (trials, self.finals())
 
 

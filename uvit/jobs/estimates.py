@@ -17,7 +17,8 @@ from uvit.models.spec import count_macs
 from uvit.training.machine import Machine
 from uvit.training.step import Trainer
 
-TIMED_STEPS, TIMED_MICRO_BATCHES = 3, 4
+TIMED_STEPS = 3
+TIMED_MICRO_BATCHES = 4
 CPU_FLOPS_OF_A_TIMED_STEP = 4e10
 
 
@@ -68,7 +69,8 @@ class Stopwatch:
     """Times each distinct model once, on stand-in data."""
 
     def __init__(self, workspace: Workspace, machine: Machine) -> None:
-        self.workspace, self.machine = workspace, machine
+        self.workspace = workspace
+        self.machine = machine
         self.speeds: dict[tuple, float] = {}
 
     def seconds(self, job: Job) -> float:
@@ -77,7 +79,8 @@ class Stopwatch:
             return 0
         key = spec, recipe.optimizer, self.machine.precision(recipe.precision)
         if key not in self.speeds:
-            batch, side = min(recipe.batch_size, 256), spec.img_size or 1
+            batch = min(recipe.batch_size, 256)
+            side = spec.img_size or 1
             if self.machine.device.type == "cpu":
                 batch = min(batch, max(2, int(CPU_FLOPS_OF_A_TIMED_STEP / 6 / count_macs(spec, 10))))
             noise = ArraySplit(np.random.default_rng(0).integers(0, 256, (batch, 3, side, side), np.uint8), [0] * batch)

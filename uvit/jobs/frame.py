@@ -25,9 +25,11 @@ def parent_of(record: Record, results: Results) -> Record | None:
 
 
 def row(record: Record, results: Results) -> dict[str, Any]:
-    job, parent = record.job, parent_of(record, results)
+    job = record.job
+    parent = parent_of(record, results)
     before = job["parent"] if isinstance(job.get("parent"), dict) else {}
-    model, recipe = job.get("model", before.get("model", before)), job.get("recipe", before.get("recipe", {}))
+    model = job.get("model", before.get("model", before))
+    recipe = job.get("recipe", before.get("recipe", {}))
     return {
         "id": record.id,
         "name": record.name,

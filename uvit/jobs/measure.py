@@ -33,7 +33,8 @@ def attention_maps(model: Any, images: Iterable[Tensor]) -> Tensor:
 
 def _score_masks(model: Any, pairs: Iterable[tuple[Tensor, Tensor]]) -> dict[str, Any]:
     """`model` may also be "background" or "blob", the two maps that ignore the image."""
-    tally, pairs = SegmentationTally(), iter(pairs)
+    tally = SegmentationTally()
+    pairs = iter(pairs)
     while batch := list(islice(pairs, MASK_BATCH)):
         masks = torch.cat([F.interpolate(mask[None, None], MASK_SIZE, mode="nearest-exact")[0] for _, mask in batch])
         if model == "background":

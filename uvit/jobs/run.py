@@ -31,7 +31,8 @@ LOCK_SECONDS = 7
 
 
 def run(job: Job, workspace: Workspace, machine: Machine, rerun: bool = False, need_weights: bool = False) -> Record:
-    results, data = workspace.results, workspace.open(job)
+    results = workspace.results
+    data = workspace.open(job)
     # The weights behind a hub name may change.
     external = file_hash(find_file(job.parent.source)) if isinstance(job.parent, External) else None
 
@@ -88,7 +89,8 @@ def _parent(
 @contextmanager
 def _lock(job: Job, root: Path, machine: Machine) -> Iterator[None]:
     with ExitStack() as stack:
-        problem, path = "", root / "checkpoints/locks" / f"{job.id}.lock"
+        problem = ""
+        path = root / "checkpoints/locks" / f"{job.id}.lock"
         try:
             if machine.is_main:
                 stack.enter_context(locked(path, LOCK_SECONDS))
@@ -118,25 +120,35 @@ def _stored_order(job: Job, own: Facts, pretraining: Facts | None, workspace: Wo
     return former if first and (first.format_version == 1 or first.data.get("order") == "stored") else None
 
 
+def _flops_of_a_step(job: Job) -> float:
+    """Roughly: 6 for each weight and token, and a layer's weights lie between uViT's 4 D² and ViT's 12 D²."""
+    if job.spec is None:
+        return 1e30  # someone else's model may be of any size
+    batch = job.recipe.batch_size if job.recipe else 64
+    return 6 * 8 * job.spec.embed_dim**2 * job.spec.depth * job.spec.tokens * batch
+
+
 def _work(
     job: Job, data: Any, model: Any, parent: Any, pretraining: Facts | None, workspace: Workspace, machine: Machine
 ) -> None:
-    results, started = workspace.results, time.monotonic()
+    results = workspace.results
+    started = time.monotonic()
     own: Facts = data.facts if data else {"fingerprint": "" if pretraining else "0" * 64, "official": True}
     if former := _stored_order(job, own, pretraining, workspace):
-        data, own = data.as_stored, data.as_stored.facts | {"order": "stored"}
+        data = data.as_stored
+        own = data.facts | {"order": "stored"}
     if job.model and job.holdout:
         data = data.held_out(job.holdout)
         own |= data.facts
     if pretraining:
         both = _joined(own["fingerprint"], pretraining["fingerprint"])
         own = own | {"own_fingerprint": own["fingerprint"], "fingerprint": both, "pretraining": pretraining}
-    name, folder = results.free_name(job, own["fingerprint"]), results.work_folder(job)
+    name = results.free_name(job, own["fingerprint"])
+    folder = results.work_folder(job)
     inputs = former or _joined(own["fingerprint"], *([parent["weights_sha256"]] if parent else []))
     checkpoints = Checkpoints(folder, inputs, results.root / "checkpoints/logs", machine.runtime.checkpoint_seconds)
 
-    spec, batch = job.spec, job.recipe.batch_size if job.recipe else 64
-    machine.set_threads(48 * spec.depth * spec.embed_dim**2 * spec.tokens * batch if spec else 1e30)
+    machine.set_threads(_flops_of_a_step(job))
     if job.model:
         found = pretrain(job, data, machine, checkpoints, results.run_folder(name))
     else:

@@ -29,7 +29,8 @@ def slots(jobs: list[Job], runtime: Runtime, processes: int | None, jobs_per_gpu
     require_within("processes", processes, 1, 1024)
     require_within("jobs_per_gpu", jobs_per_gpu, 1, 64)
     runtime.require_usable_gpu()
-    count, room = torch.cuda.device_count(), max(1, min(available_cores(), int(available_memory() / BYTES_FOR_A_JOB)))
+    count = torch.cuda.device_count()
+    room = max(1, min(available_cores(), int(available_memory() / BYTES_FOR_A_JOB)))
     if runtime.wants_cpu() or not count:
         return [None] * (processes or room)
     if jobs_per_gpu is None:

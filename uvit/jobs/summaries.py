@@ -8,14 +8,14 @@ from uvit.models.spec import count_parameters
 
 def announcement(job: Job, workspace: Workspace) -> str:
     """What the flags came to."""
-    words, spec, recipe = [f"{job.kind} on {job.dataset}" if job.dataset else job.kind], job.spec, job.recipe
-    if spec:
+    words = [f"{job.kind} on {job.dataset}" if job.dataset else job.kind]
+    if spec := job.spec:
         source = job.training or job
         classes, _ = workspace.describe(str(source.dataset), source.folder)
         view = f"context {spec.context}" if spec.context else f"{spec.img_size} px, patch {spec.patch_size}"
         extras = (", tanh head" if spec.pre_logits else "") + (", QK-norm" if spec.qk_norm else "")
         words.append(f"{spec.arch} {spec.shape} ({view}{extras}), {count_parameters(spec, classes):,} parameters")
-    if recipe:
+    if recipe := job.recipe:
         rates = " or ".join(f"{rate:g}" for rate in job.rates or [recipe.lr]) + (" or beyond" if job.extend else "")
         words.append(f"{'Muon' if recipe.optimizer else 'AdamW'} at learning rate {rates}")
         words.append(f"{recipe.epochs} epochs, batch {recipe.batch_size}")

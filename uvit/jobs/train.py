@@ -27,7 +27,8 @@ SAMPLE_CHARACTERS = 300
 
 
 def prepare(job: Job, data: Data | Text, machine: Machine) -> Trainer:
-    spec, recipe, classes = job.model, job.recipe, len(data.classes)
+    spec, recipe = job.model, job.recipe
+    classes = len(data.classes)
     assert spec and recipe
     if spec.depth * spec.embed_dim**2 * spec.mlp_ratio > 1e7:
         copies = 4 if machine.device.type == "cpu" else 1  # gradients and moments lie on the device
@@ -45,7 +46,8 @@ def prepare(job: Job, data: Data | Text, machine: Machine) -> Trainer:
 def _score(trainer: Trainer, exact: bool = False) -> tuple[dict[str, Any], dict[str, list[float]]]:
     """The metrics, with the ranks before and after an image model's head; and the singular values behind those."""
     with head_moments(trainer.model) as sums:
-        metrics, spectra = trainer.evaluate(exact), {}
+        metrics = trainer.evaluate(exact)
+        spectra = {}
     for name, summed in sums.items():
         if (summed := trainer.machine.sum(summed)).isfinite().all():
             for label, center in ((name, False), (f"{name}_centred", True)):
@@ -85,7 +87,8 @@ def fit(name: str, trainer: Trainer, checkpoints: Checkpoints) -> dict[str, Any]
 
 def pretrain(job: Job, data: Data | Text, machine: Machine, checkpoints: Checkpoints, folder: Path) -> dict[str, Any]:
     trainer: Any = prepare(job, data, machine)
-    found, model = fit(job.id, trainer, checkpoints), trainer.model
+    found = fit(job.id, trainer, checkpoints)
+    model = trainer.model
     if not (job.model and machine.is_main and found["status"] == "done"):
         return found
     if isinstance(data, Text):
@@ -96,7 +99,8 @@ def pretrain(job: Job, data: Data | Text, machine: Machine, checkpoints: Checkpo
         stored = torch.tensor(data.class_order).argsort()  # the weights number the classes as the files do
         for parameter in model.get_classifier().parameters():
             parameter.data = parameter.data[stored]
-        settings, (mean, std) = trainer.recipe.augmentation, trainer.task.feed.statistics
+        settings = trainer.recipe.augmentation
+        mean, std = trainer.task.feed.statistics
         view = {"mean": mean, "std": std, "crop_pct": settings.crop_pct, "interpolation": settings.interpolation}
         save_model(model, job.model, [data.classes[index] for index in stored], view, folder)
     found["details"]["weights_sha256"] = file_hash(folder / WEIGHTS_FILE)

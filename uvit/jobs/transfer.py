@@ -23,10 +23,12 @@ from uvit.training.tasks import Features, Images, Task
 
 def feed_for(model: Any, data: Data, machine: Machine, settings: Augmentation | None = None) -> Feed:
     """`data` at the model's size and in its normalisation."""
-    name, config = data.identity["name"], model.pretrained_cfg
+    name = data.identity["name"]
+    config = model.pretrained_cfg
     side = CATALOGUE[name].side if name in CATALOGUE else None
     settings = settings or (Augmentation() if side else Augmentation("resized", crop_pct=config["crop_pct"]))
-    size, statistics = model.patch_embed.img_size[0], (config["mean"], config["std"])
+    size = model.patch_embed.img_size[0]
+    statistics = config["mean"], config["std"]
     return Feed(data, settings, size, statistics, machine.device, machine.workers, side)
 
 
@@ -84,7 +86,8 @@ def transfer(job: Any, backbone: Any, data: Data, machine: Machine, checkpoints:
     scores = sweep(grid, lambda rate: merit(attempt(f"lr{rate:g}", validation, rate)), extend=bool(job.extend))
     best = (scores and select(scores)) or job.rates[0]
     attempt("final", final, best).update(lr=best, lr_at_edge=bool(scores) and best in (min(scores), max(scores)))
-    found, runs = stages["final"], {stage: each["run"] for stage, each in stages.items()}
+    found = stages["final"]
+    runs = {stage: each["run"] for stage, each in stages.items()}
     found["details"]["search"] = [{"lr": rate, "top1": score} for rate, score in sorted(scores.items())]
     found["run"] = found["run"] | {
         "seconds": round(sum(run["seconds"] for run in runs.values()), 1),

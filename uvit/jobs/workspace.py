@@ -17,7 +17,8 @@ class Workspace:
     """Remembers what it has learnt of the data, so make a new one for each command."""
 
     def __init__(self, data_dir: str | Path | None = None, results_dir: str | Path | None = None) -> None:
-        self.data_dir, self.results = locations.data_dir(data_dir), Results(locations.results_dir(results_dir))
+        self.data_dir = locations.data_dir(data_dir)
+        self.results = Results(locations.results_dir(results_dir))
         self._facts: dict[tuple, Facts | UvitError] = {}
 
     def _read(self, name: str, folder: Path, masks: bool) -> Data | Text | Masks:

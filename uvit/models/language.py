@@ -12,7 +12,9 @@ class LanguageModel(nn.Module):
 
     def __init__(self, blocks: nn.Module, embed_dim: int, context: int, num_classes: int) -> None:
         super().__init__()
-        self.embed_dim, self.context, self.grad_checkpointing = embed_dim, context, False
+        self.embed_dim = embed_dim
+        self.context = context
+        self.grad_checkpointing = False
         self.embedding = nn.Parameter(0.02 * torch.randn(num_classes, embed_dim))
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, context, embed_dim))
         self.pos_drop = nn.Dropout(0.0)
@@ -39,7 +41,8 @@ class LanguageModel(nn.Module):
 
     @torch.no_grad()
     def sample(self, start: list[int], length: int, temperature: float = 0.8) -> list[int]:
-        text, generator = list(start), torch.Generator().manual_seed(0)
+        text = list(start)
+        generator = torch.Generator().manual_seed(0)
         for _ in range(length):
             logits = self.eval()(torch.tensor([text[-self.context :]], device=self.embedding.device))[0, -1].cpu()
             text.append(int(torch.multinomial((logits / temperature).softmax(0), 1, generator=generator)))

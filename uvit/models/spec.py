@@ -69,7 +69,8 @@ def count_parameters(spec: ModelSpec, num_classes: int) -> int:
 @cache
 def count_macs(spec: ModelSpec, num_classes: int) -> int:
     """Multiply-accumulates of the whole forward pass of one image, or one window of text, attention included."""
-    model, side = _skeleton(spec, num_classes), spec.img_size or 0
+    model = _skeleton(spec, num_classes)
+    side = spec.img_size or 0
     example = torch.empty(1, spec.context, dtype=torch.long) if spec.context else torch.empty(1, 3, side, side)
     with FlopCounterMode(display=False) as counter:
         model(example.to("meta"))

@@ -25,7 +25,8 @@ TRANSFORMERS_NAMES = {
 
 def timm_config(config: dict[str, Any], preprocessor: dict[str, Any]) -> dict[str, Any]:
     require(config["hidden_act"] == "gelu", f"Only GELU ViTs load, and this one uses {config['hidden_act']}")
-    labels, size = config["id2label"], config["image_size"]
+    labels = config["id2label"]
+    size = config["image_size"]
     return {
         "architecture": ANY_SHAPE,
         "num_classes": len(labels),

@@ -33,7 +33,8 @@ def _file(module: str) -> Path | None:
 
 def _imports(module: str, path: Path) -> list[str]:
     """Every name that may be a module which the file imports, parent packages included."""
-    package, names = module if path.name == "__init__.py" else module.rpartition(".")[0], [module]
+    package = module if path.name == "__init__.py" else module.rpartition(".")[0]
+    names = [module]
     for node in ast.walk(ast.parse(path.read_bytes(), path)):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
@@ -45,7 +46,9 @@ def _imports(module: str, path: Path) -> list[str]:
 
 def _own_files(module: str) -> dict[str, Path]:
     """The module's file, and those of the user's other modules that it imports, however indirectly."""
-    installed, files, waiting = (*site.getsitepackages(), site.getusersitepackages()), {}, [module]
+    installed = *site.getsitepackages(), site.getusersitepackages()
+    files = {}
+    waiting = [module]
     for name in waiting:
         top = name.partition(".")[0]
         path = _file(name) if name == module or top not in LIBRARIES else None

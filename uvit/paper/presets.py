@@ -71,7 +71,8 @@ def lookup(name: str, dataset: str, family: str, scale: str | None) -> Preset:
     return preset
 
 
-PROBE, FINETUNE = TRANSFER_RECIPES["probe"], TRANSFER_RECIPES["finetune"]
+PROBE = TRANSFER_RECIPES["probe"]
+FINETUNE = TRANSFER_RECIPES["finetune"]
 
 
 class Transfer(NamedTuple):

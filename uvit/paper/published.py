@@ -32,7 +32,8 @@ def publish(job: Job) -> Job:
     """`job` and its parent, marked if they are."""
     if job.budget == "demo" or (job.training or job).dataset not in (*CATALOGUE, *MASK_SETS):
         return job
-    first, parent = job.with_seed(0), publish(job.parent) if isinstance(job.parent, Job) else job.parent
+    first = job.with_seed(0)
+    parent = publish(job.parent) if isinstance(job.parent, Job) else job.parent
     return replace(job, parent=parent, published=any(_belongs(first, entry) for entry in _planned(job.budget)))
 
 

@@ -17,7 +17,8 @@ from uvit.paper.presets import SCALES, Budget
 
 NAMES = {"vit": "ViT", "uvit": "uViT", "xvit": "xViT"}
 NAMES |= {"vit-gelu": "ViT, GELU on values", "uvit-after": "uViT, GELU after mixing"}
-PAIR, TOY_PAIR = ("vit", "uvit"), ("xvit", "uvit")
+PAIR = "vit", "uvit"
+TOY_PAIR = "xvit", "uvit"
 
 
 def contender(arch: str) -> tuple[str, dict[str, Any]]:

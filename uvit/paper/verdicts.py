@@ -38,7 +38,8 @@ def rank_difference(difference: float, columns: int) -> int:
 
 def verdict(comparisons: Sequence[Sequence[float]], ties_support: bool = False) -> str:
     """ "supported", "contradicted" or "inconclusive"."""
-    means, bounds = np.array([np.mean(each) for each in comparisons]), [interval(each) for each in comparisons]
+    means = np.array([np.mean(each) for each in comparisons])
+    bounds = [interval(each) for each in comparisons]
     if bounds and (all(low > 0 for low, _ in bounds) or all(high < 0 for _, high in bounds)):
         return "supported" if means[0] > 0 else "contradicted"
     wins, losses = int((means >= 0 if ties_support else means > 0).sum()), int((means < 0).sum())

@@ -81,7 +81,10 @@ def over_the_best_rival(runs: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(found, ignore_index=True) if found else paired(runs[:0], "uViT", "ViT")
 
 
-TOY, WEIGHTS, TABLE5, CONTROLS = ("table2", "table6"), ("spread",), ("table5",), ("controls",)
+TOY = "table2", "table6"
+WEIGHTS = ("spread",)
+TABLE5 = ("table5",)
+CONTROLS = ("controls",)
 GELU_HELPS = Part("uViT is more accurate than xViT (points)", TOY, _lead(baseline="xViT"))
 LEAD_SHRINKS = Part("That lead shrinks by the largest size (points)", TABLE5, partial(_shrinkage, main=True))
 CLAIMS = {

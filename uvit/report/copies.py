@@ -22,7 +22,8 @@ class Faults(NamedTuple):
 
     @classmethod
     def of(cls, facts: Facts) -> "Faults":
-        known, images = CATALOGUE.get(facts["name"]), facts.get("train_images")
+        known = CATALOGUE.get(facts["name"])
+        images = facts.get("train_images")
         # Format 1, whose records name a folder, took any files of the right number for official.
         only_counted = "folder" in facts and facts["layout"] in ("folders", "files") and facts["name"] != "shapes"
         unverified = facts["name"] in (*CATALOGUE, *MASK_SETS) and (only_counted or not facts["official"])
@@ -64,7 +65,8 @@ def copies_of(records: list[Record]) -> list[tuple[Copies, dict[str, Any]]]:
         if not any(record.is_on(*copy) for copy in copies):
             copies.append(record.copies._replace(own=_without_holdout(record)))
     copies.sort(key=lambda copy: [(Faults.of(facts), "folder" in facts) for facts in copy.known])
-    labels, described = [_label(copy.known[0]) for copy in copies], []
+    labels = [_label(copy.known[0]) for copy in copies]
+    described = []
     for rank, (copy, label) in enumerate(zip(copies, labels, strict=True)):
         fingerprint = " ".join(facts["fingerprint"][:8] for facts in copy.known)
         label = label if labels.count(label) == 1 else f"{label} {fingerprint}"

@@ -77,7 +77,8 @@ class Table:
     def _repr_html_(self) -> str:
         text = self._for_reading()
         styled = text.style.hide().format(escape="html").format_index(escape="html", axis=1)
-        number, words = "text-align: right; white-space: nowrap;", "text-align: left;"
+        number = "text-align: right; white-space: nowrap;"
+        words = "text-align: left;"
         sides = [
             {"selector": f".col{index}", "props": number if name in self.formats else words}
             for index, name in enumerate(text)

@@ -34,7 +34,8 @@ def judge(part: Part, runs_of: RunsOf) -> list[Judgement]:
 
 
 def _judgement(leads: pd.DataFrame, part: Part) -> Judgement:
-    leads, words = leads[~leads.tiny], []
+    leads = leads[~leads.tiny]
+    words = []
     if len(sound := leads.query("seeds > 0 and not failed")):
         words.append(f"{evidence(sound)}, on {', '.join(sound.data.unique())}.")
     if failed := leads.failed.sum():

@@ -66,7 +66,8 @@ def span(leads: pd.DataFrame, decimals: int = 2) -> str:
 
 def evidence(leads: pd.DataFrame, decimals: int = 2, seeds: bool = True) -> str:
     """The size of the leads, in words."""
-    count, first = leads.seeds.min(), leads.iloc[0]
+    count = leads.seeds.min()
+    first = leads.iloc[0]
     words = span(leads, decimals)
     if len(leads) > 1:
         ties = f", {(leads.lead == 0).sum()} tied" if (leads.lead == 0).any() else ""
@@ -79,7 +80,8 @@ def evidence(leads: pd.DataFrame, decimals: int = 2, seeds: bool = True) -> str:
 def finding(runs: pd.DataFrame, model: str, baseline: str, metric: str = "top1") -> str:
     """A sentence on how `model` fared. Tiny samples and runs that failed to train are left out."""
     leads = best_of_each(paired(runs, model, baseline, metric)).query("not tiny")
-    sound, (unit, decimals) = leads.query("seeds > 0 and not failed"), UNITS.get(metric, ("singular values", 0))
+    sound = leads.query("seeds > 0 and not failed")
+    unit, decimals = UNITS.get(metric, ("singular values", 0))
     if sound.empty:
         words = f"there is no comparison of {model} with {baseline} yet."
     elif len(sound) == 1:

@@ -54,7 +54,8 @@ def _rates(pair: pd.DataFrame) -> list[float]:
 def attention_grid(pair: pd.DataFrame, images: Mapping[str, Tensor], maps: Mapping[str, Mapping[str, Any]]) -> Figure:
     """Each image beside each model's map. More than three images stand two to a row."""
     across = 2 if len(images) > 3 else 1
-    rows, side = math.ceil(len(images) / across), TEXT_WIDTH / (3 * across) if across > 1 else 1.6
+    rows = math.ceil(len(images) / across)
+    side = TEXT_WIDTH / (3 * across) if across > 1 else 1.6
     alt = f"Photographs beside the attention maps of {pair_title(pair)}"
     figure, grid = panels(rows, 3 * across, rows * side + 0.8, pair, alt, subplot_kw={"xticks": [], "yticks": []})
     if pair.attrs["budget"] != "paper":
@@ -76,8 +77,10 @@ def attention_grid(pair: pd.DataFrame, images: Mapping[str, Tensor], maps: Mappi
 
 def weight_densities(pair: pd.DataFrame, layers: Any = None) -> Figure:
     """`layers` count from 1. Default: each model's first, middle and last."""
-    found, depths = details(pair, "layers"), {run.model: run.job.spec.depth for run in pair.itertuples()}
-    layers, least = numbers("layers", layers), min(depths.values())
+    found = details(pair, "layers")
+    depths = {run.model: run.job.spec.depth for run in pair.itertuples()}
+    layers = numbers("layers", layers)
+    least = min(depths.values())
     require(all(1 <= layer <= least for layer in layers), f"layers is {layers}; the valid values are 1 to {least}")
     chosen = {model: layers or (1, (depth + 1) // 2, depth) for model, depth in depths.items()}
     alt = f"Densities of the weights of {pair_title(pair)}, in several layers"

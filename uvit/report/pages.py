@@ -44,7 +44,8 @@ def _heading(markdown: str) -> str:
 
 def _notebook_page(notebook: Any, name: str, exporter: HTMLExporter) -> str:
     """Equations become MathML, which browsers typeset themselves."""
-    notebook, equations = copy.deepcopy(notebook), []
+    notebook = copy.deepcopy(notebook)
+    equations = []
 
     def set_aside(found: re.Match[str]) -> str:
         equations.append(convert(found[1] or found[2], display="block" if found[1] else "inline"))
@@ -75,14 +76,18 @@ def _manual_page(markdown: str) -> str:
 
 def write_report(outcomes: dict[str, tuple[Any, str]], budget: str, folder: Path) -> None:
     """Add executed notebooks, each with its error if it failed, to the pages that `folder` already has."""
-    ledger, exporter, pages = folder / "pages.json", HTMLExporter(), {}
+    ledger = folder / "pages.json"
+    exporter = HTMLExporter()
+    pages = {}
     built = json.loads(ledger.read_bytes()) if ledger.is_file() else {}
     built = {name: state for name, state in built.items() if (folder / f"{name}.html").is_file()}
-    notebooks, manual = [], []
+    notebooks = []
+    manual = []
     for name in NOTEBOOKS:
         title = _heading(nbformat.read(SOURCE / f"{name}.ipynb", 4).cells[0].source)
         if name in outcomes:
-            pages[name], built[name] = _notebook_page(outcomes[name][0], name, exporter), [budget, outcomes[name][1]]
+            pages[name] = _notebook_page(outcomes[name][0], name, exporter)
+            built[name] = [budget, outcomes[name][1]]
         elif name not in built:
             body = f"{HOME}<h1>{title}</h1><p>Not built yet. <code>uvit reproduce {name}</code> builds this page.</p>"
             pages[name] = PAGE.format(title=title, body=body)

@@ -75,7 +75,8 @@ def _datasets(value: Any, workspace: Workspace) -> tuple[str, ...]:
 
 def selection(given: dict[str, Any]) -> Selection:
     """What a notebook's parameters choose. A bad value is refused."""
-    budget, scales = given.get("budget", DEFAULTS["budget"]), names(given.get("scale"))
+    budget = given.get("budget", DEFAULTS["budget"])
+    scales = names(given.get("scale"))
     require_choice("budget", budget, BUDGETS)
     for scale in scales:
         require_choice("scale", scale, SCALES)

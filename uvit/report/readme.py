@@ -107,14 +107,16 @@ def _headline(runs_of: RunsOf) -> Iterator[str]:
         return "failed" if leads.failed.any() else f"{leads.lead.item():+.1f}" if finished else "not run"
 
     runs = runs_of("table5").query("dataset == 'cifar100'")
-    adamw, muon = paired(runs, "uViT", "ViT"), paired(runs_of("muon").query("method == 'Muon'"), "uViT", "ViT")
+    adamw = paired(runs, "uViT", "ViT")
+    muon = paired(runs_of("muon").query("method == 'Muon'"), "uViT", "ViT")
     claimed = paired(reported("table5").query("dataset == 'imagenet1k'"), "uViT", "ViT").set_index("group").lead
     yield "| Pair | Our data | ViT top-1 | uViT top-1 | Our lead | Under Muon | Lead reported on ImageNet-1k |"
     yield "| --- | --- | ---: | ---: | ---: | ---: | ---: |"
     for lead in best_of_each(adamw).itertuples():
         both, *leads = (rows[(rows.data == lead.data) & (rows.group == lead.group)] for rows in (runs, adamw, muon))
         vit, uvit = score(both[both.model == "ViT"]), score(both[both.model == "uViT"])
-        pair, ours = PAIRS[lead.group].capitalize(), " | ".join(map(cell, leads))
+        pair = PAIRS[lead.group].capitalize()
+        ours = " | ".join(map(cell, leads))
         yield f"| {pair} | {lead.data} | {vit} | {uvit} | {ours} | {claimed[lead.group]:+.2f} |"
 
 

@@ -51,11 +51,13 @@ def _execute(waiting: Iterator[str], given: dict[str, Any], environment: dict[st
     """Take notebooks from `waiting`, which other threads share. Gives each executed, with its error if it failed."""
     sockets = tempfile.TemporaryDirectory()
     transport: dict[str, Any] = {"transport": "ipc", "ip": f"{sockets.name}/kernel"} if os.name == "posix" else {}
-    kernel, outcomes = AsyncKernelManager(kernel_name="python3", **transport), {}
+    kernel = AsyncKernelManager(kernel_name="python3", **transport)
+    outcomes = {}
     run_sync(kernel.start_kernel)(env=environment)
     try:
         for name in waiting:
-            notebook, error = nbformat.read(SOURCE / f"{name}.ipynb", 4), ""
+            notebook = nbformat.read(SOURCE / f"{name}.ipynb", 4)
+            error = ""
             notebook.cells.insert(0, nbformat.v4.new_code_cell(FORGET))
             with tempfile.TemporaryDirectory() as folder:
                 target = Path(folder, "out.ipynb")

@@ -48,7 +48,8 @@ def reported(table: str) -> pd.DataFrame:
 
 def collect(experiment: str, chosen: Selection) -> pd.DataFrame:
     """`stage` is "sweep" or "final". Unless `chosen` names seeds, every recorded seed joins the planned ones."""
-    results, rows = chosen.workspace.results, []
+    results = chosen.workspace.results
+    rows = []
     seeds = set() if chosen.seeds else results.seeds()
     by_dataset: dict[str, list[Entry]] = {}
     for entry in entries(experiment, chosen):
@@ -96,7 +97,8 @@ def _runs(entry: Entry, copy: Copies, seeds: set[int], results: Results) -> Iter
                 yield _row(tried, record, results) | {"stage": "sweep"}
         # Untuned runs stand until those at the best rate are as many.
         if (best := select(scores)) and recorded(job.at_rate(best)) >= recorded(job):
-            job, choice = job.at_rate(best), {"rate_from": "sweep", "validation": scores[best]}
+            job = job.at_rate(best)
+            choice = {"rate_from": "sweep", "validation": scores[best]}
         else:
             choice = {"rate_from": "preset" if recorded(job) else "pending"}
     for seed in sorted({*entry.seeds, *seeds}) if entry.seeds else ():
@@ -105,7 +107,8 @@ def _runs(entry: Entry, copy: Copies, seeds: set[int], results: Results) -> Iter
 
 
 def _row(job: Job, record: Record | None, results: Results) -> dict[str, Any]:
-    training, spec = job.training, job.spec
+    training = job.training
+    spec = job.spec
     recipe = job.recipe or (training.recipe if training else None)
     cells: dict[str, Any] = {"job": job, "record": record, "seed": job.seed, "shape": spec.shape if spec else ""}
     cells |= {"epochs": recipe.epochs, "lr": recipe.lr if job.model else None} if recipe else {}

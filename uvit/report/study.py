@@ -45,7 +45,8 @@ class Study:
 
     def __init__(self, namespace: dict[str, Any], names: str = "") -> None:
         parameters.refuse_unknown(names.split())
-        self.namespace, self.names = namespace, names.split()
+        self.namespace = namespace
+        self.names = names.split()
         self.read_with: dict[str, Any] | None = None
         if str(locations.home()) not in sys.path:
             sys.path.append(str(locations.home()))  # for a user's block: JupyterLab starts its kernels in notebooks/
@@ -65,7 +66,8 @@ class Study:
         return parameters.trains(self.given)
 
     def _collect(self, experiment: str, budget: str | None) -> pd.DataFrame:
-        chosen, self.read_with = self.chosen, self.given
+        chosen = self.chosen
+        self.read_with = self.given
         if budget and budget != chosen.budget.name:
             other = Selection(BUDGETS[budget], chosen.workspace, chosen.scales)
             shared = {entry.job.dataset for entry in entries(experiment, other)}

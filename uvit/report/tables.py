@@ -49,7 +49,8 @@ def summarise(runs: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
     absent = rows.failed.map(lambda count: "diverged" if count else "not run")
     for metric in metrics:
         means = models[metric].mean().astype(object)
-        rows[metric], rows[f"{metric} SD"] = means.where(means.notna(), absent), models[metric].std()
+        rows[metric] = means.where(means.notna(), absent)
+        rows[f"{metric} SD"] = models[metric].std()
     return rows.reset_index()
 
 
@@ -62,7 +63,8 @@ def results_table(
     flops: bool = False,
 ) -> Table:
     """The lead over `baseline` is in the first of `metrics`. `beside_paper` adds what the paper reports."""
-    rows, formats = summarise(runs, metrics), dict(FORMATS)
+    rows = summarise(runs, metrics)
+    formats = dict(FORMATS)
     cells = rows[["data", "method", "model", "shape"]].replace({"method": METHOD_NAMES}).rename(columns=TITLES)
     if runs.attrs["budget"] == "paper":  # only the paper's own models go by its S, B and L
         cells["Model"] += rows.group.map({"small": "-S", "base": "-B", "large": "-L"}).fillna("")
@@ -73,9 +75,11 @@ def results_table(
         cells["MFLOPs"] = [2e-6 * count_macs(job.spec, classes) for job, classes in sizes]
     cells = cells.assign(Epochs=rows.epochs, Seeds=rows.seeds, Failed=rows.failed.where(rows.failed > 0))
     if (rows.rate_from != "").any() or any(job.rates for job in rows.job):
-        cells["Learning rate"], cells["Rate from"] = rows.lr, rows.rate_from.replace({"pending": ""})
+        cells["Learning rate"] = rows.lr
+        cells["Rate from"] = rows.rate_from.replace({"pending": ""})
     for metric in metrics:
-        (heading, decimals), before = HEADINGS[metric], len(cells.columns)
+        heading, decimals = HEADINGS[metric]
+        before = len(cells.columns)
         if beside_paper:
             assert runs.attrs["budget"] == "paper"
             keys = ["dataset", "method", "group", "model"]
@@ -91,7 +95,8 @@ def results_table(
 
 def leads_table(runs: pd.DataFrame, metric: str) -> Table:
     """Each model's lead over each of those before it."""
-    models, (heading, decimals) = list(runs.model.unique()), HEADINGS[metric]
+    models = list(runs.model.unique())
+    heading, decimals = HEADINGS[metric]
     later = (
         leads_over(runs[runs.model.isin(models[index:])], each, metric).assign(Over=each)
         for index, each in enumerate(models)
@@ -105,7 +110,9 @@ def leads_table(runs: pd.DataFrame, metric: str) -> Table:
 
 def sweep_table(sweeps: pd.DataFrame, metric: str = "top1") -> Table:
     """A row for each model, and a column for each learning rate."""
-    done, (heading, decimals), keys = sweeps[sweeps.status != "not run"], HEADINGS[metric], list(TITLES)[:4]
+    done = sweeps[sweeps.status != "not run"]
+    heading, decimals = HEADINGS[metric]
+    keys = ["data", "method", "model", "shape"]
     scores = done.assign(score=done[metric].astype(object).where(done.status == "done", "diverged"))
     grid = scores.pivot(index=keys, columns="lr", values="score").rename(columns="{:g}".format)
     cells = done[keys].drop_duplicates().join(grid, keys).rename(columns=TITLES).reset_index(drop=True)
@@ -115,7 +122,8 @@ def sweep_table(sweeps: pd.DataFrame, metric: str = "top1") -> Table:
 
 def _with_notes(caption: str, cells: pd.DataFrame, formats: dict[str, str], runs: pd.DataFrame) -> Table:
     """A table travels without its records, so it says what they were made on."""
-    budget, cells = BUDGETS[runs.attrs["budget"]], cells.loc[:, (cells.notna() & (cells != "")).any()]
+    budget = BUDGETS[runs.attrs["budget"]]
+    cells = cells.loc[:, (cells.notna() & (cells != "")).any()]
     notes = [f"{label}: {about}." for label, about in dict(zip(runs.data, runs.about, strict=True)).items() if about]
     notes += [note for column, note in COLUMN_NOTES.items() if any(name.startswith(column) for name in cells)]
     notes += [note for word, note in RATE_NOTES.items() if word in set(cells.get("Rate from", ()))]

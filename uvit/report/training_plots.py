@@ -44,7 +44,8 @@ def learning_curves(runs: pd.DataFrame) -> Figure:
 def lead_against_size(runs: pd.DataFrame, metric: str = "top1") -> Figure:
     """A column for each copy of the data and method: the scores above, and uViT's lead with its 95% interval below."""
     runs = _with_results(runs)
-    sets, sharey = runs.groupby(["data", "method"], sort=False), "row" if runs.data.nunique() == 1 else "none"
+    sets = runs.groupby(["data", "method"], sort=False)
+    sharey = "row" if runs.data.nunique() == 1 else "none"
     alt = "Each model's score, and uViT's lead over ViT, against the number of parameters"
     figure, grid = panels(2, max(1, len(sets)), 4.4, runs, alt, sharex="col", sharey=sharey)
     for (names, rows), (top, bottom) in zip(sets, grid.T, strict=False):
@@ -81,11 +82,13 @@ def rate_axis(axes: Any, sweeps: pd.DataFrame) -> None:
 def rate_curves(sweeps: pd.DataFrame, metric: str = "top1") -> Figure:
     """A row for each copy of the data and method, and a column for each size."""
     sweeps = _with_results(sweeps)
-    lines, sizes = list(dict.fromkeys(zip(sweeps.data, sweeps.method, strict=True))), list(sweeps.group.unique())
+    lines = list(dict.fromkeys(zip(sweeps.data, sweeps.method, strict=True)))
+    sizes = list(sweeps.group.unique())
     alt = "Each model's score on the validation split against its peak learning rate"
     figure, grid = panels(len(lines) or 1, len(sizes) or 1, 0.6 + 2.2 * (len(lines) or 1), sweeps, alt, sharey="col")
     for (label, method, group), rows in sweeps.groupby(["data", "method", "group"], sort=False):
-        axes, rows = grid[lines.index((label, method)), sizes.index(group)], rows[rows.status != "not run"]
+        axes = grid[lines.index((label, method)), sizes.index(group)]
+        rows = rows[rows.status != "not run"]
         for model, tried in rows.groupby("model", sort=False):
             axes.semilogx(tried.lr, tried[metric], label=plain(model), **look(model))
         if len(failed := rows[rows.failed]):

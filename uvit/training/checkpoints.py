@@ -75,7 +75,8 @@ class Checkpoints:
         write_atomically(path, save(tensors, {"notes": notes, "checksum": _checksum(tensors, notes)}))
         for old in {*self._files(), *self.folder.glob(".*.partial")} - {path, self.newest}:
             old.unlink()
-        self.newest, self.saved_at = path, time.monotonic()
+        self.newest = path
+        self.saved_at = time.monotonic()
         self.saving_took = self.saved_at - started
 
     def load(self) -> Checkpoint | None:

@@ -63,7 +63,8 @@ class _OneDnnProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
         x, weight = ctx.saved_tensors
-        rows, inputs = gradient.flatten(0, -2).contiguous(), x.flatten(0, -2).contiguous()
+        rows = gradient.flatten(0, -2).contiguous()
+        inputs = x.flatten(0, -2).contiguous()
         return _product(rows, weight.T).view(x.shape), _product(inputs.T, rows.T).T, rows.sum(0)
 
 
@@ -107,7 +108,9 @@ class ClsOnly(nn.Module):
         x = model.norm_pre(model.patch_drop(model._pos_embed(model.patch_embed(images))))
         for block in blocks:
             x = checkpoint_seq([block], x) if model.grad_checkpointing else block(x)
-        attn, normed, dim = last.attn, last.norm1(x), x.shape[-1]
+        attn = last.attn
+        normed = last.norm1(x)
+        dim = x.shape[-1]
         q = _linear(attn.qkv, normed[:, :1], slice(dim))
         k, v = _linear(attn.qkv, normed, slice(dim, None)).chunk(2, dim=-1)
         mixed = AttenFeed.attend(attn, q, k, attn.act(v) if type(attn) is AttenFeed else v)

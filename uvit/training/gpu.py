@@ -48,7 +48,8 @@ class Replay:
     """A forward and backward pass, recorded once as a CUDA graph. Dropout still follows the generator's seed."""
 
     def __init__(self, backward: Callable[[Batch], Tensor], batch: Batch, model: nn.Module) -> None:
-        self.batch, self.graph = (batch[0].clone(), batch[1].clone()), torch.cuda.CUDAGraph()
+        self.batch = batch[0].clone(), batch[1].clone()
+        self.graph = torch.cuda.CUDAGraph()
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):

@@ -91,7 +91,8 @@ def _threads_asked() -> int | None:
 
 class Machine:
     def __init__(self, runtime: Runtime, bar: bool = True) -> None:
-        self.runtime, self.bar = runtime, bar
+        self.runtime = runtime
+        self.bar = bar
         runtime.require_usable_gpu()
         several = int(os.environ.get("WORLD_SIZE", 1)) > 1
         # Left to itself, accelerate would run several CPU ranks as unconnected copies.
@@ -105,7 +106,8 @@ class Machine:
         self.device: torch.device = self.accelerator.device
         self.rank: int = self.accelerator.process_index
         self.ranks: int = self.accelerator.num_processes
-        self.is_main, self.hardware = self.rank == 0, provenance.hardware(self.device)
+        self.is_main = self.rank == 0
+        self.hardware = provenance.hardware(self.device)
         self.cores = max(1, available_cores() // sharers())
         default_workers = 0 if self.device.type == "cpu" else min(self.cores, 32)
         self.workers = default_workers if runtime.workers is None else runtime.workers
@@ -130,7 +132,8 @@ class Machine:
 
     def micro_batch(self, model: Any, tokens: int) -> int:
         """As many examples as fit a core's cache, or half this job's GPU memory. Even, to keep MixUp's pairs whole."""
-        units, depth = tokens * getattr(model, "embed_dim", 1), len(getattr(model, "blocks", [model]))
+        units = tokens * getattr(model, "embed_dim", 1)
+        depth = len(getattr(model, "blocks", [model]))
         if self.runtime.micro_batch:
             return self.runtime.micro_batch // 2 * 2
         if self.device.type == "cuda":

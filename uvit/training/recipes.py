@@ -52,7 +52,8 @@ class Recipe:
         return round(self.warmup_epochs * steps_per_epoch) if self.warmup_steps is None else self.warmup_steps
 
     def rate(self, step: int, steps_per_epoch: int) -> float:
-        warmup, floor = self.warmup_length(steps_per_epoch), min(self.min_lr, self.lr)
+        warmup = self.warmup_length(steps_per_epoch)
+        floor = min(self.min_lr, self.lr)
         if step < warmup:
             return self.lr * (self.warmup_start + (1 - self.warmup_start) * step / warmup)
         progress = (step - warmup) / max(1, (self.schedule_epochs or self.epochs) * steps_per_epoch - warmup)

@@ -14,7 +14,10 @@ LINE_SECONDS = 60
 
 class Reporter:
     def __init__(self, name: str, first: int, total: int, machine: Machine, log_dir: Path) -> None:
-        self.name, self.first, self.total, self.machine = name, first, total, machine
+        self.name = name
+        self.first = first
+        self.total = total
+        self.machine = machine
         self.started = self.last_line = time.monotonic()
         self.shown: dict[str, str] = {}
         self.tracker = None

@@ -39,7 +39,10 @@ def batch_parts(batch_size: int, rank: int, ranks: int, micro_batch: int) -> lis
 
 class Trainer:
     def __init__(self, model: Any, task: Task, recipe: Recipe, seed: int, machine: Machine) -> None:
-        self.task, self.recipe, self.seed, self.machine = task, recipe, seed, machine
+        self.task = task
+        self.recipe = recipe
+        self.seed = seed
+        self.machine = machine
         self.batch_size = min(recipe.batch_size, task.examples)
         require(self.batch_size >= 2 * machine.ranks - 1, f"The batch is too small for {machine.ranks} processes")
         self.steps_per_epoch = task.examples // self.batch_size
@@ -117,11 +120,13 @@ class Trainer:
     @torch.no_grad()
     def evaluate(self, exact: bool = False) -> dict[str, float]:
         """Accuracy and loss, with each example counted once. `exact` means in fp32, whatever precision trains."""
-        machine, totals = self.machine, torch.zeros(3, device=self.machine.device)
+        machine = self.machine
+        totals = torch.zeros(3, device=machine.device)
         machine.use_tf32(not exact)
         for inputs, labels in self.task.evaluation(self.micro_batch, machine.rank, machine.ranks):
             with nullcontext() if exact else self.autocast(), nullcontext() if exact else self.attention():
-                logits, labels = self.model.eval()(inputs).float().flatten(0, -2), labels.flatten()
+                logits = self.model.eval()(inputs).float().flatten(0, -2)
+                labels = labels.flatten()
             totals[0] += len(labels)
             totals[1] += (logits.argmax(1) == labels).sum()
             totals[2] += F.cross_entropy(logits, labels, reduction="sum")

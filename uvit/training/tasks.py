@@ -41,7 +41,10 @@ class Task(ABC):
 
 class Images(Task):
     def __init__(self, feed: Feed, recipe: Recipe, tokens: int) -> None:
-        self.feed, self.recipe, self.tokens, self.examples = feed, recipe, tokens, len(feed.data.train)
+        self.feed = feed
+        self.recipe = recipe
+        self.tokens = tokens
+        self.examples = len(feed.data.train)
 
     def training(self, seed: int, epoch: int, batch_size: int, parts: list[np.ndarray]) -> Iterator[Batch]:
         return self.feed.training(seed, epoch, batch_size, parts)
@@ -51,7 +54,8 @@ class Images(Task):
 
     def loss(self, model: torch.nn.Module, batch: Batch, seed: int, step: int) -> Tensor:
         images, partners, own = mix(*batch, self.recipe.augmentation, seed, step)
-        logits, smoothing = model(images).float(), self.recipe.label_smoothing
+        logits = model(images).float()
+        smoothing = self.recipe.label_smoothing
         loss = F.cross_entropy(logits, batch[1], reduction="sum", label_smoothing=smoothing)
         if own == 1:
             return loss
@@ -67,7 +71,8 @@ class Features(Task):
         self.examples = len(train[1])
 
     def training(self, seed: int, epoch: int, batch_size: int, parts: list[np.ndarray]) -> Iterator[Batch]:
-        (features, labels), order = self.train, epoch_order(self.examples, batch_size, seed, epoch)
+        features, labels = self.train
+        order = epoch_order(self.examples, batch_size, seed, epoch)
         return ((features[rows], labels[rows]) for rows in (to_device(order[part], labels.device) for part in parts))
 
     def evaluation(self, batch_size: int, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
@@ -82,7 +87,9 @@ class Characters(Task):
         require(
             min(len(text.train), len(text.test)) > context, f"Each part of the text needs over {context} characters"
         )
-        self.train, self.test, self.tokens = text.train.to(device), text.test.to(device), context
+        self.train = text.train.to(device)
+        self.test = text.test.to(device)
+        self.tokens = context
         self.examples = (recipe.epoch_steps or 1) * recipe.batch_size
 
     def _windows(self, text: Tensor, starts: np.ndarray) -> Batch:
