@@ -18,6 +18,7 @@ lint: setup
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	"$(ENV)/bin/lint-imports" --no-cache --no-logo
 
 # Installs again when pyproject.toml has changed, or the environment last served another checkout.
 setup:
