@@ -18,6 +18,7 @@ from uvit.jobs.run import run
 from uvit.jobs.summaries import announcement, difference, summary
 from uvit.jobs.workspace import Workspace
 from uvit.paper.published import publish
+from uvit.resources import set_imports_aside
 from uvit.training.machine import Machine, Runtime
 
 FLAG_STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
@@ -39,6 +40,7 @@ class Launch(Runtime):
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    set_imports_aside()
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         yield

@@ -1,5 +1,6 @@
 """This process's share of the machine's cores and memory."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -12,6 +13,11 @@ from uvit.errors import require
 # A forked loader worker starts at once; a spawned one imports torch again.
 WORKER_START = "fork" if sys.platform == "linux" else None
 CGROUPS = Path("/sys/fs/cgroup")
+
+
+def set_imports_aside() -> None:
+    """For a process of our own. Otherwise the garbage collector keeps searching torch's objects: a second at exit."""
+    gc.freeze()
 
 
 def sharers() -> int:

@@ -17,7 +17,7 @@ from uvit.jobs.job import Job
 from uvit.jobs.run import run
 from uvit.jobs.summaries import announcement, difference, summary
 from uvit.jobs.workspace import Workspace
-from uvit.resources import available_cores, available_memory
+from uvit.resources import available_cores, available_memory, set_imports_aside
 from uvit.training.machine import Machine, Runtime
 
 MOST_ON_A_GPU = 8
@@ -42,6 +42,7 @@ def slots(jobs: list[Job], runtime: Runtime, processes: int | None, jobs_per_gpu
 
 
 def _start_worker(queue: Any, places: list[str | None]) -> None:
+    set_imports_aside()
     gpu = queue.get()
     os.environ["UVIT_SIDE_BY_SIDE"] = str(len(places))
     if gpu is not None:
