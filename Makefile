@@ -12,7 +12,7 @@ paper: setup
 	$(PYTHON) -m uvit.cli reproduce --in-place
 
 test: setup
-	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 4 --maxschedchunk 1
 
 lint: setup
 	$(PYTHON) -m ruff check .

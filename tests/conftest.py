@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,15 @@ NEEDS = {
     "real_data": (REAL_DATA.is_dir(), "needs the real images in UVIT_TEST_DATA"),
     "hub": (os.environ.get("UVIT_TEST_HUB") == "1", "downloads a public model; set UVIT_TEST_HUB=1"),
 }
+
+
+def pytest_collection_modifyitems(items):
+    """The slow tests go first, so that no worker ends alone on one."""
+    items.sort(key=lambda item: (item.path.name != "test_processes.py", not item.get_closest_marker("real_data")))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would search all that has been imported
 
 
 def pytest_runtest_setup(item):

@@ -3,6 +3,7 @@ import json
 import shutil
 import tarfile
 from dataclasses import asdict, replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -156,6 +157,12 @@ def test_another_runs_weights_are_noticed():
         execute(Job(kind="histograms", parent=tiny_job(epochs=1)))
 
 
+@cache
+def evaluation_set(dataset, data_dir):
+    data = open_data(dataset, data_dir)
+    return data, pixels(data.test)
+
+
 @pytest.mark.real_data
 @pytest.mark.parametrize("path", sorted(ROOT.glob("results/weights/*.safetensors")), ids=lambda path: path.stem)
 def test_committed_weights_score_as_their_records_say(real_data, path):
@@ -164,8 +171,9 @@ def test_committed_weights_score_as_their_records_say(real_data, path):
     assert Workspace(results_dir=ROOT / "results").results.checked_weights(record) == path
     if (dataset := record.job["dataset"]) == "tiny_imagenet" and not (real_data / dataset).is_dir():
         pytest.skip("needs the whole Tiny-ImageNet")
-    data, config, side = open_data(dataset, real_data), model.pretrained_cfg, model.patch_embed.img_size
-    images, labels = TF.resize(pixels(data.test), side), labels_as_stored(data, data.test)
+    data, images = evaluation_set(dataset, real_data)
+    config = model.pretrained_cfg
+    images, labels = TF.resize(images, model.patch_embed.img_size), labels_as_stored(data, data.test)
     with torch.no_grad():
         batches = (TF.normalize(part / 255, config["mean"], config["std"]) for part in images.split(50))
         features = torch.cat([model.forward_features(batch)[:, 0] for batch in batches])

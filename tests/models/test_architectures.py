@@ -172,7 +172,7 @@ def test_matching_solves_for_width():
     for ratio in (0.5, 1, 2, 8):
         assert count(match_parameters(replace(vit, mlp_ratio=ratio), vit, 100)) == pytest.approx(count(vit), rel=0.05)
     with pytest.raises(ValueError, match="No width"):
-        match_parameters(replace(vit, depth=200), replace(vit, depth=1, embed_dim=4), 100)
+        match_parameters(ModelSpec("vit", 6, 1, 1, 1, 1), ModelSpec("vit", 1, 1, 1, 1, 1), 100)  # too deep at width 1
 
 
 @pytest.mark.parametrize(

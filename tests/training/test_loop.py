@@ -292,6 +292,6 @@ def test_tensorboard(tmp_path, each_device):
 
 @pytest.mark.real_data
 def test_a_short_run_on_real_cifar10(real_data):
-    record = execute(asked(budget="laptop", scale="small", dataset="cifar10", epochs=1), data=real_data)
+    record = execute(asked(budget="laptop", scale="small", depth=2, dataset="cifar10", epochs=1), data=real_data)
     assert (record.data["train_images"], record.metrics["evaluated"]) == (50_000, 10_000)
     assert record.metrics["top1"] > 25 and not record.data["official"]
