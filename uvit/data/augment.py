@@ -42,21 +42,23 @@ def _sharpen(images: Tensor, strength: float) -> Tensor:
     result = images.float()
     inner = result[..., 1:-1, 1:-1]
     if inner.numel():
-        smooth = (F.avg_pool2d(result, 3, 1, divisor_override=1) + 4 * inner).div_(13).round_()
+        rows = result[..., :-2, :] + result[..., 1:-1, :] + result[..., 2:, :]  # avg_pool2d is slow on a CPU
+        smooth = (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:] + 4 * inner).div_(13).round_()
         inner.add_(smooth.sub_(inner), alpha=1 - (1 + 0.9 * strength)).clamp_(0, 255)
     return result.to(torch.uint8)
 
 
 # torchvision's RandAugment, in its order, for square uint8 images. The strength is ± magnitude / 30.
 MOVES: dict[str, Callable[[Tensor, float], Tensor]] = {
-    "Identity": lambda image, _: image,
     "ShearX": lambda image, strength: _affine(image, shear=(0.3 * strength, 0)),
     "ShearY": lambda image, strength: _affine(image, shear=(0, 0.3 * strength)),
     "TranslateX": lambda image, strength: _affine(image, translate=(_shift(image, strength), 0)),
     "TranslateY": lambda image, strength: _affine(image, translate=(0, _shift(image, strength))),
     "Rotate": lambda image, strength: TF.rotate(image, 30 * strength),
 }
-OPERATIONS = MOVES | {
+OPERATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "Identity": lambda image, _: image,
+    **MOVES,
     "Brightness": lambda image, strength: TF.adjust_brightness(image, 1 + 0.9 * strength),
     "Color": lambda image, strength: TF.adjust_saturation(image, 1 + 0.9 * strength),
     "Contrast": lambda image, strength: TF.adjust_contrast(image, 1 + 0.9 * strength),
@@ -83,7 +85,8 @@ def apply_operation(images: Tensor, choice: int, magnitude: int) -> Tensor:
     if name not in MOVES:
         return OPERATIONS[name](images, strength)
     sources = _sources(name, strength, images.shape[-1], images.device)
-    return F.pad(images.flatten(-2), (1, 0))[..., sources].view(images.shape)
+    planes = F.pad(images.flatten(-2), (1, 0))
+    return planes.gather(-1, sources.expand(*planes.shape[:-1], -1)).view(images.shape)
 
 
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:
