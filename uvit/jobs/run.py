@@ -120,12 +120,9 @@ def _stored_order(job: Job, own: Facts, pretraining: Facts | None, workspace: Wo
     return former if first and (first.format_version == 1 or first.data.get("order") == "stored") else None
 
 
-def _flops_of_a_step(job: Job) -> float:
+def _flops_of_a_step(spec: ModelSpec, batch: int) -> float:
     """Roughly: 6 for each weight and token, and a layer's weights lie between uViT's 4 D² and ViT's 12 D²."""
-    if job.spec is None:
-        return 1e30  # someone else's model may be of any size
-    batch = job.recipe.batch_size if job.recipe else 64
-    return 6 * 8 * job.spec.embed_dim**2 * job.spec.depth * job.spec.tokens * batch
+    return 6 * 8 * spec.embed_dim**2 * spec.depth * spec.tokens * batch
 
 
 def _work(
@@ -148,7 +145,8 @@ def _work(
     inputs = former or _joined(own["fingerprint"], *([parent["weights_sha256"]] if parent else []))
     checkpoints = Checkpoints(folder, inputs, results.root / "checkpoints/logs", machine.runtime.checkpoint_seconds)
 
-    machine.set_threads(_flops_of_a_step(job))
+    if job.spec:  # someone else's model may be of any size, and keeps every thread
+        machine.set_threads(_flops_of_a_step(job.spec, job.recipe.batch_size if job.recipe else 64))
     if job.model:
         found = pretrain(job, data, machine, checkpoints, results.run_folder(name))
     else:

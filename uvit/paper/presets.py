@@ -112,6 +112,11 @@ class Budget:
     seeds: tuple[int, ...]  # for comparisons; all else has seed 0
     study_epochs: int | None = None  # shortens the experiments that go beyond the paper
 
+    @property
+    def notice(self) -> str:
+        """For every table and figure, since they travel alone."""
+        return f"Budget: {self.name}. {self.caveat}"
+
 
 BUDGETS = {
     "demo": Budget(

@@ -74,4 +74,4 @@ def verdict_table(caption: str, claims: dict[str, list[Part]], runs_of: RunsOf, 
     cells = pd.DataFrame(rows, columns=["Claim", "Part", "Reported", "Measured", "Verdict"])
     notes = ["Every number is a difference that the claim expects to be positive."]
     notes += ["† marks data that is not checked against its official release."]
-    return Table(f"{caption} Budget: {budget}. {BUDGETS[budget].caveat}", cells.loc[:, (cells != "").any()], notes)
+    return Table(f"{caption} {BUDGETS[budget].notice}", cells.loc[:, (cells != "").any()], notes)

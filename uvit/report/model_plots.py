@@ -43,8 +43,9 @@ def photographs(folder: str | Path | None = None, size: int = 224) -> dict[str, 
 
 
 def pair_title(pair: pd.DataFrame) -> str:
-    notes = ("" if status == "done" else f" ({status})" for status in pair.status)
-    return " and ".join(f"{run.model} {run.shape}{note}" for run, note in zip(pair.itertuples(), notes, strict=True))
+    return " and ".join(
+        f"{run.model} {run.shape}" + ("" if run.status == "done" else f" ({run.status})") for run in pair.itertuples()
+    )
 
 
 def _rates(pair: pd.DataFrame) -> list[float]:

@@ -44,9 +44,8 @@ def plain(text: str) -> str:
 
 
 def _about(runs: pd.DataFrame) -> str:
-    budget = BUDGETS[runs.attrs["budget"]]
     sets = dict(zip(runs.data, runs.about, strict=True))
-    words = [f"Budget: {budget.name}.", budget.caveat]
+    words = [BUDGETS[runs.attrs["budget"]].notice]
     words += [f"{label}: {about or 'not run'}." for label, about in sets.items()]
     if failed := dict.fromkeys(f"{run.model} {run.shape}" for run in runs[runs.failed].itertuples()):
         words.append(f"Failed to train: {', '.join(failed)}.")

@@ -131,4 +131,4 @@ def _with_notes(caption: str, cells: pd.DataFrame, formats: dict[str, str], runs
         halves = (run for run in runs.itertuples() if run.record and run.record.run["precision"] == precision)
         if names := dict.fromkeys(f"{run.model} {run.shape} on {run.data}" for run in halves):
             notes.append(f"Trained in {precision}: {'; '.join(names)}.")
-    return Table(f"{caption} Budget: {budget.name}. {budget.caveat}", cells, notes, formats)
+    return Table(f"{caption} {budget.notice}", cells, notes, formats)
