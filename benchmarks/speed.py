@@ -28,11 +28,11 @@ from uvit.data.feed import Feed
 from uvit.data.photo_augment import PHOTO_DRAWS
 from uvit.data.randomness import uniforms
 from uvit.data.splits import Data, FileSplit
-from uvit.jobs.train import prepare
-from uvit.jobs.workspace import Workspace
+from uvit.experiments.options import PretrainOptions
 from uvit.models.spec import count_macs
-from uvit.paper.options import PretrainOptions
-from uvit.resources import available_cores
+from uvit.runs.train import prepare
+from uvit.runs.workspace import Workspace
+from uvit.system.resources import available_cores
 from uvit.training.cpu import use_onednn
 from uvit.training.machine import Machine, Runtime
 from uvit.training.recipes import RECIPES

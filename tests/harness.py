@@ -16,16 +16,16 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from uvit.data.catalogue import open_data
-from uvit.jobs.job import describe
-from uvit.jobs.records import Record
-from uvit.jobs.run import run
-from uvit.jobs.train import prepare
-from uvit.jobs.workspace import Workspace
-from uvit.paper.experiments import entries
-from uvit.paper.options import PretrainOptions
-from uvit.paper.presets import BUDGETS
-from uvit.paper.selection import Selection
+from uvit.experiments.options import PretrainOptions
+from uvit.experiments.paper import entries
+from uvit.experiments.presets import BUDGETS
+from uvit.experiments.selection import Selection
 from uvit.report.runs import collect
+from uvit.runs.job import describe
+from uvit.runs.records import Record
+from uvit.runs.run import run
+from uvit.runs.train import prepare
+from uvit.runs.workspace import Workspace
 from uvit.training.machine import Machine, Runtime
 
 ROOT = Path(__file__).parents[1]

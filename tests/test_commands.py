@@ -13,12 +13,14 @@ import tyro
 from harness import PHOTOS, ROOT, class_folders, encoded, examples, flags, picture, put
 
 import uvit
-from uvit import cli, launch, pretrain, segment, transfer
-from uvit.jobs.workspace import Workspace
-from uvit.launch import FLAG_STYLE
-from uvit.paper.options import PretrainOptions, SegmentOptions, TransferOptions
-from uvit.planning import Plan
+from uvit import pretrain, segment, transfer
+from uvit.cli import commands as cli
+from uvit.cli import launch
+from uvit.cli.launch import FLAG_STYLE
+from uvit.cli.planning import Plan
+from uvit.experiments.options import PretrainOptions, SegmentOptions, TransferOptions
 from uvit.report import parameters
+from uvit.runs.workspace import Workspace
 
 SCRIPTS = {
     "pretrain": (pretrain, PretrainOptions),

@@ -25,9 +25,9 @@ from harness import (
 )
 
 import uvit
-from uvit.errors import UvitError
-from uvit.jobs import run as run_module
-from uvit.jobs.workspace import Workspace
+from uvit.runs import run as run_module
+from uvit.runs.workspace import Workspace
+from uvit.system.errors import UvitError
 
 LAUNCH = ("-m", "accelerate.commands.launch", "--cpu")
 KILLED_WHILE_SAVING = """

@@ -5,15 +5,15 @@ from typing import Any
 
 from tqdm import tqdm
 
-from uvit.jobs.estimates import seconds_for_an_example
-from uvit.jobs.job import describe
-from uvit.jobs.summaries import announcement
-from uvit.jobs.train import prepare
-from uvit.jobs.workspace import Workspace
-from uvit.launch import Launch, run_and_tell, run_script
-from uvit.paper.commands import launcher
-from uvit.paper.options import PretrainOptions
-from uvit.paper.presets import BUDGETS
+from uvit.cli.launch import Launch, run_and_tell, run_script
+from uvit.experiments.options import PretrainOptions
+from uvit.experiments.presets import BUDGETS
+from uvit.experiments.shell import launcher
+from uvit.runs.estimates import seconds_for_an_example
+from uvit.runs.job import describe
+from uvit.runs.summaries import announcement
+from uvit.runs.train import prepare
+from uvit.runs.workspace import Workspace
 from uvit.training.machine import Machine
 
 
@@ -26,7 +26,7 @@ def main(options: PretrainOptions, launch: Launch, dry_run: bool = False) -> Non
     workspace = launch.workspace()
     job = options.job(workspace)
     if dry_run:
-        rehearse(job, workspace, Machine(launch))
+        print_dry_run(job, workspace, Machine(launch))
         return
     run_and_tell(job, workspace, launch)
     if job.budget == "demo":
@@ -36,7 +36,7 @@ def main(options: PretrainOptions, launch: Launch, dry_run: bool = False) -> Non
         )
 
 
-def rehearse(job: Any, workspace: Workspace, machine: Machine) -> None:
+def print_dry_run(job: Any, workspace: Workspace, machine: Machine) -> None:
     machine.say(announcement(job, workspace))
     data: Any = workspace.open(job)
     data = data.held_out(job.holdout) if job.holdout else data

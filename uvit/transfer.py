@@ -1,7 +1,7 @@
 """`accelerate launch uvit/transfer.py`"""
 
-from uvit.launch import Launch, run_and_tell, run_script
-from uvit.paper.options import TransferOptions
+from uvit.cli.launch import Launch, run_and_tell, run_script
+from uvit.experiments.options import TransferOptions
 
 
 def main(options: TransferOptions, launch: Launch) -> None:

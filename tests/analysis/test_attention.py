@@ -7,7 +7,7 @@ from torch import nn
 
 import uvit
 from uvit.analysis.attention import largest_logit
-from uvit.errors import UvitError
+from uvit.system.errors import UvitError
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from scipy.stats import norm
 import uvit
 from uvit.analysis.histograms import block_summary, density_line, histogram, weight_matrices
 from uvit.analysis.layers import layer_statistics, nonlinearity, token_similarity
-from uvit.errors import UvitError
+from uvit.system.errors import UvitError
 
 
 def with_spectrum(values, rows):

@@ -9,7 +9,7 @@ from harness import class_folders, encoded, parquet, picture, pixels, put
 
 from uvit.data import digests
 from uvit.data.catalogue import locate, open_data
-from uvit.errors import MissingData, UvitError
+from uvit.system.errors import MissingData, UvitError
 
 
 def fingerprint(name, folder):

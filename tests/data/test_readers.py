@@ -17,12 +17,12 @@ from PIL import Image
 from torchvision import datasets
 from torchvision.transforms.v2 import functional as TF
 
-from uvit import cli
+from uvit.cli import commands as cli
 from uvit.data.catalogue import open_data
 from uvit.data.images import Crop, decode
 from uvit.data.masks import Masks
-from uvit.errors import BadImage, MissingData, UvitError
 from uvit.report import photographs
+from uvit.system.errors import BadImage, MissingData, UvitError
 
 SEEDS = count()
 GREY = Image.new("RGB", (6, 4), (128, 128, 128))

@@ -8,7 +8,7 @@ import pytest
 from harness import encoded, labels_as_stored, parquet, picture, pixels, put
 
 from uvit.data.catalogue import open_data
-from uvit.errors import UvitError
+from uvit.system.errors import UvitError
 
 
 def pngs(seeds):

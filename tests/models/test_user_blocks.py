@@ -7,9 +7,9 @@ import torch
 from harness import asked, examples, execute, put, tiny_job
 
 import uvit
-from uvit.errors import UvitError
-from uvit.jobs.workspace import Workspace
-from uvit.paper.options import SegmentOptions
+from uvit.experiments.options import SegmentOptions
+from uvit.runs.workspace import Workspace
+from uvit.system.errors import UvitError
 
 DOCUMENTED = examples("docs/extending.md", "python")[0]
 WITH_A_HELPER = """

@@ -4,11 +4,11 @@ import pytest
 from harness import ROOT, invent, pair_of, runs_of
 from scipy import stats
 
-from uvit.jobs.workspace import Workspace
-from uvit.paper.verdicts import verdict
 from uvit.report.claims import CLAIMS, QUESTIONS
 from uvit.report.judging import judge, verdict_table
 from uvit.report.readme import with_results
+from uvit.report.verdicts import verdict
+from uvit.runs.workspace import Workspace
 
 (ACCURACY, *_), (MASKS,), _, _, (SMALLEST, SHRINKS, *_) = CLAIMS.values()
 BEST_RIVAL, MUON, MUON_ELSEWHERE, _ = QUESTIONS["Planned"]

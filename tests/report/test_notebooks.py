@@ -8,10 +8,10 @@ import nbformat
 import pytest
 from harness import ROOT, finish, invent, pair_of, start
 
-from uvit import locations
-from uvit.errors import UvitError
 from uvit.report import Study, Table, parameters, reproduce
 from uvit.report.pages import NOTEBOOKS, write_report
+from uvit.system import paths
+from uvit.system.errors import UvitError
 
 
 def code_of(name):
@@ -52,7 +52,7 @@ def test_a_cell_run_after_a_change_of_parameters_follows_them(tmp_path, monkeypa
     """As in JupyterLab: run all, change the parameters, and run only a table's cell."""
     monkeypatch.delenv("UVIT_FIGURES_DIR")
     monkeypatch.delenv("UVIT_RESULTS_DIR")
-    monkeypatch.setattr(locations, "home", lambda: tmp_path)
+    monkeypatch.setattr(paths, "home", lambda: tmp_path)
     shutil.copytree(ROOT / "results/records", tmp_path / "results/records")
     defaults, setup, *cells = code_of("table5")
     (table,), namespace = [cell for cell in cells if "table5_{budget}" in cell], {}

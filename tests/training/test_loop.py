@@ -26,8 +26,8 @@ from torchvision.transforms.v2 import functional as TF
 
 import uvit
 from uvit.data.mixing import mix
-from uvit.errors import OutOfTime, UvitError
-from uvit.jobs.workspace import Workspace
+from uvit.runs.workspace import Workspace
+from uvit.system.errors import OutOfTime, UvitError
 from uvit.training import provenance
 from uvit.training.checkpoints import Checkpoints, read_checkpoint
 from uvit.training.recipes import RECIPES

@@ -9,8 +9,8 @@ import torch
 from filelock import Timeout
 from harness import execute, finish, put, start, tiny_job
 
-from uvit import resources, storage
-from uvit.errors import UvitError
+from uvit.system import resources, storage
+from uvit.system.errors import UvitError
 from uvit.training import machine
 from uvit.training.machine import Machine, Runtime
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from uvit.errors import require
+from uvit.system.errors import require
 
 
 class AttentionSpy(TorchFunctionMode):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uvit.errors import require
+from uvit.system.errors import require
 
 # The Gram matrix of iNaturalist's 10,000 logits would take 800 MB in every process.
 MAX_COLUMNS = 2048

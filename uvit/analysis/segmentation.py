@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uvit.errors import require
+from uvit.system.errors import require
 
 VOID = 255
 

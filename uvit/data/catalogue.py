@@ -12,7 +12,7 @@ from uvit.data.official import OFFICIAL, read_official
 from uvit.data.shards import read_shards
 from uvit.data.splits import Data, Stored
 from uvit.data.text import Text, as_text, read_text
-from uvit.errors import MissingData, require
+from uvit.system.errors import MissingData, require
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
-from uvit import locations
 from uvit.data.splits import Split
-from uvit.errors import BadImage, UvitError, raising
-from uvit.resources import WORKER_START, available_cores
-from uvit.storage import locked, write_atomically
+from uvit.system import paths
+from uvit.system.errors import BadImage, UvitError, raising
+from uvit.system.resources import WORKER_START, available_cores
+from uvit.system.storage import locked, write_atomically
 
 CHUNK = 500  # a set of this many images or fewer is simply read again
 Digests = tuple[list[np.ndarray], list[dict[str, str]], str]
@@ -25,7 +25,7 @@ Digests = tuple[list[np.ndarray], list[dict[str, str]], str]
 
 def cache_entry(folder: Path) -> Path:
     """Where what was learnt of `folder` is kept."""
-    return locations.cache_dir() / hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
+    return paths.cache_dir() / hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
 
 
 def image_digest(image: Tensor) -> bytes:

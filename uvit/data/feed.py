@@ -21,8 +21,8 @@ from uvit.data.images import Crop, centre_square
 from uvit.data.photo_augment import PHOTO_DRAWS, DeitAugment, crop_box
 from uvit.data.randomness import Stream, permutation, uniforms
 from uvit.data.splits import Data, Split
-from uvit.errors import UvitError, raising, require
-from uvit.resources import WORKER_START, require_memory
+from uvit.system.errors import UvitError, raising, require
+from uvit.system.resources import WORKER_START, require_memory
 
 Batch = tuple[Tensor, Tensor]
 Statistics = tuple[Sequence[float], Sequence[float]]

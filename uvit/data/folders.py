@@ -8,7 +8,7 @@ from pathlib import Path
 from uvit.data.images import images_among, is_hidden
 from uvit.data.label_files import plain, read_labels, read_rows
 from uvit.data.splits import FileSplit, Stored
-from uvit.errors import UvitError, require
+from uvit.system.errors import UvitError, require
 
 TRAINING_NAMES = ("train", "2021_train")
 EVALUATION_NAMES = ("val", "valid", "validation", "2021_valid", "test")

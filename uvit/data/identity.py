@@ -11,8 +11,8 @@ import torch
 
 from uvit.data.digests import read_digests
 from uvit.data.splits import Data, Stored, Subset
-from uvit.errors import require
-from uvit.storage import timestamp
+from uvit.system.errors import require
+from uvit.system.storage import timestamp
 
 HELD_OUT = 0.1  # of each class, where a data set has no validation split
 

@@ -14,7 +14,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 from torchvision.transforms.v2 import functional as TF
 
-from uvit.errors import BadImage, UvitError, require
+from uvit.system.errors import BadImage, UvitError, require
 
 MAX_PIXELS = 100_000_000
 EXTENSIONS = (

@@ -11,7 +11,7 @@ from typing import Any
 import charset_normalizer
 
 from uvit.data.images import EXTENSIONS, is_image
-from uvit.errors import UvitError, require
+from uvit.system.errors import UvitError, require
 
 SEPARATORS = "\t;|, "
 # Spaces separate fields, except inside a file name.

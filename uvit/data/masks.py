@@ -15,7 +15,7 @@ from torch import Tensor
 from uvit.data.bundled import draw_shapes
 from uvit.data.digests import image_digest
 from uvit.data.images import decode
-from uvit.errors import MissingData, UvitError, require, require_choice
+from uvit.system.errors import MissingData, UvitError, require, require_choice
 
 MASK_SETS = {"imagenet_seg": "ImageNet-Segmentation", "voc": "VOC 2012", "shapes": "Shapes"}
 VOID = 255

@@ -5,7 +5,7 @@ from pathlib import Path
 from torchvision import datasets
 
 from uvit.data.splits import ArraySplit, Stored
-from uvit.errors import UvitError
+from uvit.system.errors import UvitError
 
 # torchvision's reader, and the file or folder that shows a copy is there.
 OFFICIAL = {

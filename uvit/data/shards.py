@@ -16,8 +16,8 @@ from uvit.data.digests import cache_entry
 from uvit.data.folders import EVALUATION_NAMES
 from uvit.data.images import Crop, decode, is_hidden
 from uvit.data.splits import Split, Stored, file_state
-from uvit.errors import UvitError, require
-from uvit.storage import locked
+from uvit.system.errors import UvitError, require
+from uvit.system.storage import locked
 
 IMAGE_COLUMNS = ("image", "img", "jpg", "jpeg", "png", "webp")
 LABEL_COLUMNS = ("label", "fine_label", "labels", "cls")

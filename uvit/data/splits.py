@@ -15,7 +15,7 @@ from torch import Tensor
 
 from uvit.data.images import Crop, decode
 from uvit.data.randomness import Stream, permutation
-from uvit.errors import UvitError, require
+from uvit.system.errors import UvitError, require
 
 
 def file_state(stat: os.stat_result) -> bytes:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uvit.errors import require
+from uvit.system.errors import require
 
 MAX_BYTES = 100_000_000
 MIN_CHARACTERS = 2000

@@ -7,8 +7,8 @@ from timm.layers import LayerNorm, Mlp
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
-from uvit.errors import require
 from uvit.models.attenfeed import AttenFeed, AttenFeedAfter, UnifiedBlock
+from uvit.system.errors import require
 
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "uvit": {"block_fn": UnifiedBlock},

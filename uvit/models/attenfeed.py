@@ -7,7 +7,7 @@ from timm.layers import Attention, maybe_add_mask, resolve_self_attn_mask
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
-from uvit.errors import require
+from uvit.system.errors import require
 
 
 class AttenFeed(Attention):

@@ -4,7 +4,7 @@ import torch
 from timm.models import checkpoint
 from torch import Tensor, nn
 
-from uvit.errors import UvitError, require
+from uvit.system.errors import UvitError, require
 
 
 class LanguageModel(nn.Module):

@@ -7,9 +7,9 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
 from timm.models.vision_transformer import Block, checkpoint_filter_fn
 
-from uvit.errors import require, require_within
 from uvit.models.architectures import ARCHITECTURES, Transformer
 from uvit.models.user_blocks import import_block
+from uvit.system.errors import require, require_within
 
 # Table 1, as (layers, heads, width).
 VIT_SHAPES = {"small": (12, 6, 384), "base": (12, 12, 768), "large": (24, 16, 1024)}

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from uvit.errors import UvitError, require
 from uvit.models.architectures import ARCHITECTURES
 from uvit.models.language import LanguageModel
 from uvit.models.registry import check_shape, create_model
 from uvit.models.user_blocks import import_block
+from uvit.system.errors import UvitError, require
 
 MATCH_TOLERANCE = 0.05
 

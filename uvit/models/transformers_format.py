@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uvit.errors import require
 from uvit.models.registry import ANY_SHAPE
+from uvit.system.errors import require
 
 TRANSFORMERS_NAMES = {
     "vit.embeddings.cls_token": "cls_token",

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from torch import nn
 
-from uvit.errors import UvitError, require
 from uvit.models.architectures import ARCHITECTURES
+from uvit.system.errors import UvitError, require
 
 # Records name these by version.
 LIBRARIES = ("uvit", "timm", "torch", "torchvision", "__main__", *sys.stdlib_module_names)

@@ -10,13 +10,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from timm.models import is_model, model_entrypoint
 
-from uvit.errors import UvitError, require
 from uvit.models.architectures import ARCHITECTURES, require_trusted
 from uvit.models.registry import ANY_SHAPE
 from uvit.models.spec import ModelSpec
 from uvit.models.transformers_format import timm_config, timm_tensors
 from uvit.models.user_blocks import import_block
-from uvit.storage import write_atomically
+from uvit.system.errors import UvitError, require
+from uvit.system.storage import write_atomically
 
 WEIGHTS_FILE = "model.safetensors"
 

@@ -3,10 +3,8 @@
 from uvit.analysis.layers import nonlinearity
 from uvit.analysis.segmentation import centred_blob
 from uvit.data.bundled import draw_shapes
-from uvit.jobs.measure import attention_maps
-from uvit.locations import SOURCES
 from uvit.models.spec import count_macs, count_parameters
-from uvit.paper import propositions, verdicts
+from uvit.report import propositions, verdicts
 from uvit.report.claims import CLAIMS, QUESTIONS, over_the_best_rival, parts_of
 from uvit.report.diagram import layer_diagrams
 from uvit.report.formats import Table
@@ -26,3 +24,5 @@ from uvit.report.study import Study, save
 from uvit.report.style import COLOURS, finish, look, panels, use_style
 from uvit.report.tables import leads_table, results_table, sweep_table
 from uvit.report.training_plots import claim_plot, forest, lead_against_size, learning_curves, rate_axis, rate_curves
+from uvit.runs.analyse import attention_maps
+from uvit.system.paths import SOURCES

@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from uvit.paper.presets import BUDGETS
-from uvit.paper.verdicts import NEARLY
+from uvit.experiments.presets import BUDGETS
 from uvit.report.leads import paired, with_statistics
+from uvit.report.verdicts import NEARLY
 
 MAIN_SETS = [budget.table5[0] for budget in BUDGETS.values()]
 

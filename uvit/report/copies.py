@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from uvit.data.catalogue import CATALOGUE
 from uvit.data.masks import MASK_SETS
-from uvit.jobs.records import Copies, Facts, Record
-from uvit.paper.verdicts import TINY_SAMPLE
+from uvit.report.verdicts import TINY_SAMPLE
+from uvit.runs.records import Copies, Facts, Record
 
 
 def title(dataset: str) -> str:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from uvit.paper.presets import BUDGETS
-from uvit.paper.verdicts import verdict
+from uvit.experiments.presets import BUDGETS
 from uvit.report.claims import WEIGHTS, Part
 from uvit.report.formats import Table
 from uvit.report.leads import best_copies, evidence
 from uvit.report.runs import reported
+from uvit.report.verdicts import verdict
 
 RunsOf = Callable[[str], pd.DataFrame]  # an experiment's runs
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from uvit.paper.verdicts import interval, rank_difference
+from uvit.report.verdicts import interval, rank_difference
 
 # Models that agree in these are compared with each other.
 SETTING = ["data", "method", "group"]

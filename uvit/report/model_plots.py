@@ -14,9 +14,9 @@ from uvit.analysis.histograms import WEAK, density_line
 from uvit.analysis.segmentation import scale_maps
 from uvit.data import bundled
 from uvit.data.images import centre_square, decode, images_among
-from uvit.errors import require
 from uvit.report.parameters import numbers
 from uvit.report.style import COLOURS, TEXT_WIDTH, finish, panels, plain
+from uvit.system.errors import require
 
 # The two halves of Figures 3, 5 and 6: model, matrix and line style.
 CURVES = {

@@ -12,11 +12,11 @@ from latex2mathml.converter import convert
 from nbconvert import HTMLExporter
 from nbconvert.filters import markdown2html_mistune
 
-from uvit import locations
-from uvit.paper.presets import BUDGETS
-from uvit.storage import write_atomically
+from uvit.experiments.presets import BUDGETS
+from uvit.system import paths
+from uvit.system.storage import write_atomically
 
-SOURCE = locations.SOURCES / "notebooks"
+SOURCE = paths.SOURCES / "notebooks"
 NOTEBOOKS = (
     *("00_start", "claims", "compare"),
     *(f"{kind}{number}" for kind in ("table", "figure") for number in range(1, 7)),
@@ -94,7 +94,7 @@ def write_report(outcomes: dict[str, tuple[Any, str]], budget: str, folder: Path
         state, error = built.get(name, ["not built", ""])
         failure = f" <b>failed:</b> {html.escape(error)}" if error else ""
         notebooks.append(f'<li><a href="{name}.html">{title}</a> ({state}){failure}</li>')
-    for path in [*sorted(locations.SOURCES.glob("docs/*.md")), locations.SOURCES / "CHANGELOG.md"]:
+    for path in [*sorted(paths.SOURCES.glob("docs/*.md")), paths.SOURCES / "CHANGELOG.md"]:
         pages[path.stem] = _manual_page(markdown := path.read_text("utf-8"))
         manual.append(f'<li><a href="{path.stem}.html">{_heading(markdown)}</a></li>')
     budgets = "".join(

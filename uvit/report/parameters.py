@@ -7,14 +7,14 @@ from typing import Any
 
 from IPython import get_ipython
 
-from uvit import locations
 from uvit.data.catalogue import CATALOGUE, locate
 from uvit.data.masks import MASK_SETS
-from uvit.errors import UvitError, require, require_choice
-from uvit.jobs.frame import records
-from uvit.jobs.workspace import Workspace
-from uvit.paper.presets import BUDGETS, SCALES
-from uvit.paper.selection import Selection
+from uvit.experiments.presets import BUDGETS, SCALES
+from uvit.experiments.selection import Selection
+from uvit.runs.frame import records
+from uvit.runs.workspace import Workspace
+from uvit.system import paths
+from uvit.system.errors import UvitError, require, require_choice
 
 DEFAULTS = {"budget": "laptop", "train": False}  # every other parameter's is None
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -57,7 +57,7 @@ def trains(given: dict[str, Any]) -> bool:
 
 def are_defaults(given: dict[str, Any]) -> bool:
     unchanged = all(value == DEFAULTS.get(name) for name, value in given.items() if name != "train")
-    return unchanged and not trains(given) and locations.is_default_results(locations.results_dir())
+    return unchanged and not trains(given) and paths.is_default_results(paths.results_dir())
 
 
 def _datasets(value: Any, workspace: Workspace) -> tuple[str, ...]:

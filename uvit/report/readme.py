@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from uvit.jobs.workspace import Workspace
-from uvit.paper.presets import BUDGETS
-from uvit.paper.selection import Selection
+from uvit.experiments.presets import BUDGETS
+from uvit.experiments.selection import Selection
 from uvit.report.claims import GELU_HELPS, LEAD_SHRINKS, TOY, over_the_best_rival, parts_of
 from uvit.report.judging import judge, overall
 from uvit.report.leads import best_of_each, paired, span
 from uvit.report.runs import collect, reported
-from uvit.storage import write_atomically
+from uvit.runs.workspace import Workspace
+from uvit.system.storage import write_atomically
 
 BLOCK = re.compile(r"(?<=<!-- (findings|headline) -->\n).*?(?=<!-- /\1 -->)", re.DOTALL)
 PAIRS = {"small": "smallest", "base": "middle", "large": "largest"}

@@ -12,12 +12,12 @@ import papermill
 from jupyter_client.manager import AsyncKernelManager
 from jupyter_core.utils import run_sync
 
-from uvit import locations
-from uvit.errors import require
 from uvit.report.pages import NOTEBOOKS, SOURCE, write_report
 from uvit.report.parameters import DEFAULTS
-from uvit.resources import available_cores
-from uvit.storage import write_atomically
+from uvit.system import paths
+from uvit.system.errors import require
+from uvit.system.resources import available_cores
+from uvit.system.storage import write_atomically
 
 MOST_AT_ONCE = 4
 # Importing torch takes longer than most notebooks do, so a kernel runs several, and forgets its names in between.
@@ -85,7 +85,7 @@ def build_report(names: tuple[str, ...], given: dict[str, Any], folder: Path, de
     at_once = min(available_cores(), MOST_AT_ONCE, len(names))
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     if not defaults:
-        environment["UVIT_FIGURES_DIR"] = str(locations.figures_dir(defaults=False))
+        environment["UVIT_FIGURES_DIR"] = str(paths.figures_dir(defaults=False))
     waiting = iter(sorted(names, key=NOTEBOOKS.index))
     with ThreadPoolExecutor(at_once) as pool:
         parts = pool.map(lambda _: _execute(waiting, given, environment), range(at_once))
@@ -94,7 +94,7 @@ def build_report(names: tuple[str, ...], given: dict[str, Any], folder: Path, de
     for name, (notebook, error) in outcomes.items():
         if in_place and not error:
             write_atomically(SOURCE / f"{name}.ipynb", (nbformat.writes(notebook) + "\n").encode())
-    figures = locations.figures_dir(defaults)
-    print(f"Report: {locations.shown(folder / 'index.html')}\nTables and figures: {locations.shown(figures)}")
+    figures = paths.figures_dir(defaults)
+    print(f"Report: {paths.shown(folder / 'index.html')}\nTables and figures: {paths.shown(figures)}")
     failures = [f"{name} failed. {error}" for name, (_, error) in outcomes.items() if error]
     require(not failures, "\n".join(failures))

@@ -5,17 +5,17 @@ from typing import Any
 
 import pandas as pd
 
-from uvit import locations
 from uvit.data.catalogue import CATALOGUE
-from uvit.jobs.comparison import Entry
-from uvit.jobs.frame import METRICS, row
-from uvit.jobs.job import Job
-from uvit.jobs.records import Copies, Record, Results
-from uvit.jobs.sweep import select, sweep_of, trial
+from uvit.experiments.paper import entries
+from uvit.experiments.selection import Selection
 from uvit.models.spec import count_parameters
-from uvit.paper.experiments import entries
-from uvit.paper.selection import Selection
 from uvit.report.copies import copies_of, title
+from uvit.runs.comparison import Entry
+from uvit.runs.frame import METRICS, row
+from uvit.runs.job import Job
+from uvit.runs.records import Copies, Record, Results
+from uvit.runs.sweep import select, sweep_of, trial
+from uvit.system import paths
 
 METHODS = {"top1_linear_probe": "probe", "top1_fine_tune": "finetune"}
 # What a row holds unless it says otherwise. `copy` counts from the best; `rate_from` is "sweep" if this copy's sweep
@@ -29,7 +29,7 @@ NUMBERS = [*METRICS, "lr", "validation", "parameters", "epochs", "classes"]
 
 def reported(table: str) -> pd.DataFrame:
     """The paper's numbers for "table1" to "table6"; from Table 2 on, in the columns of `collect`."""
-    rows = pd.read_csv(locations.SOURCES / "results/reported.csv").query(f"table == {table[-1]}")
+    rows = pd.read_csv(paths.SOURCES / "results/reported.csv").query(f"table == {table[-1]}")
     if table == "table1":
         return rows
     rows = rows.dropna(subset="dataset")

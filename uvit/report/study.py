@@ -10,22 +10,22 @@ import pandas as pd
 from IPython.display import Image, display
 from matplotlib.figure import Figure
 
-from uvit import locations
-from uvit.errors import require
-from uvit.jobs.job import Job
-from uvit.jobs.run import trained
-from uvit.jobs.scheduler import run_all
+from uvit.experiments.committed import jobs_of, publish
+from uvit.experiments.paper import entries
+from uvit.experiments.presets import BUDGETS
+from uvit.experiments.selection import Selection
+from uvit.experiments.shell import command
 from uvit.models.weights import load_model
-from uvit.paper.commands import command
-from uvit.paper.experiments import entries
-from uvit.paper.presets import BUDGETS
-from uvit.paper.published import jobs_of, publish
-from uvit.paper.selection import Selection
 from uvit.report import parameters
 from uvit.report.formats import Table
 from uvit.report.runs import collect
 from uvit.report.style import render, use_style
-from uvit.storage import write_atomically
+from uvit.runs.job import Job
+from uvit.runs.run import trained
+from uvit.runs.scheduler import run_all
+from uvit.system import paths
+from uvit.system.errors import require
+from uvit.system.storage import write_atomically
 from uvit.training.machine import Machine, Runtime
 
 
@@ -48,8 +48,8 @@ class Study:
         self.namespace = namespace
         self.names = names.split()
         self.read_with: dict[str, Any] | None = None
-        if str(locations.home()) not in sys.path:
-            sys.path.append(str(locations.home()))  # for a user's block: JupyterLab starts its kernels in notebooks/
+        if str(paths.home()) not in sys.path:
+            sys.path.append(str(paths.home()))  # for a user's block: JupyterLab starts its kernels in notebooks/
         parameters.selection(self.given)
         use_style()
 
@@ -108,13 +108,13 @@ class Study:
     def show(self, name: str, item: Table | Figure, runs: pd.DataFrame | None = None) -> None:
         """Display a table or a figure and write its two files, then the commands for what `runs` lacks."""
         require(self.read_with in (None, self.given), "The parameters have changed since these runs were read")
-        path = locations.figures_dir(parameters.are_defaults(self.given)) / name
+        path = paths.figures_dir(parameters.are_defaults(self.given)) / name
         files = save(path, item)
         if isinstance(item, Figure):
             display(Image(files["png"], width=round(110 * item.get_figwidth()), alt=item.get_label()))
         else:
             display(item)
-        written = f"Written to {locations.shown(path)}.{' and .'.join(files)}"
+        written = f"Written to {paths.shown(path)}.{' and .'.join(files)}"
         _display(written, f"<small>{html.escape(written)}</small>")
         if runs is not None:
             self._show_commands(runs[(runs.status == "not run") & (runs["copy"] == 0)])

@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from uvit.paper.presets import BUDGETS
+from uvit.experiments.presets import BUDGETS
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = {"ViT": "#0072B2", "uViT": "#D55E00", "xViT": "#009E73"}

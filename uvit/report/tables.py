@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from uvit.experiments.presets import BUDGETS
 from uvit.models.spec import count_macs
-from uvit.paper.presets import BUDGETS
 from uvit.report.formats import Table
 from uvit.report.leads import SETTING, leads_over
 from uvit.report.runs import reported

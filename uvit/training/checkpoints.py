@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from uvit.errors import UvitError, require
-from uvit.storage import write_atomically
+from uvit.system.errors import UvitError, require
+from uvit.system.storage import write_atomically
 
 FORMAT_VERSION = 2
 DEFAULT_SECONDS = 120

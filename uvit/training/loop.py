@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uvit.errors import OutOfTime, require
+from uvit.system.errors import OutOfTime, require
 from uvit.training.checkpoints import Checkpoints
 from uvit.training.reporting import Reporter
 from uvit.training.step import Trainer

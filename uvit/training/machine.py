@@ -17,8 +17,8 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import parse_flag_from_env
 from torch import Tensor
 
-from uvit.errors import require, require_within
-from uvit.resources import available_cores, sharers
+from uvit.system.errors import require, require_within
+from uvit.system.resources import available_cores, sharers
 from uvit.training import provenance
 from uvit.training.recipes import Precision
 

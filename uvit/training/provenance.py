@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from uvit.locations import CHECKOUT
+from uvit.system.paths import CHECKOUT
 
 LIBRARIES = ("uvit", "torch", "torchvision", "timm", "accelerate", "numpy", "pillow")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from uvit.data.augment import Augmentation
-from uvit.errors import require, require_within
+from uvit.system.errors import require, require_within
 
 Precision = Literal["fp32", "fp16", "bf16"]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from tqdm.auto import tqdm
 
-from uvit.errors import require
+from uvit.system.errors import require
 from uvit.training.machine import Machine
 
 LINE_SECONDS = 60

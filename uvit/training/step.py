@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from uvit.data.feed import Batch
 from uvit.data.randomness import Stream, random_bits
-from uvit.errors import require
+from uvit.system.errors import require
 from uvit.training import cpu, gpu
 from uvit.training.machine import Machine
 from uvit.training.optimizers import make_optimizer

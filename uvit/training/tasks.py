@@ -14,7 +14,7 @@ from uvit.data.feed import Batch, Feed, epoch_order, share_of
 from uvit.data.mixing import mix
 from uvit.data.randomness import Stream, uniforms
 from uvit.data.text import Text
-from uvit.errors import require
+from uvit.system.errors import require
 from uvit.training.recipes import Recipe
 
 MOST_EVALUATION_WINDOWS = 4096

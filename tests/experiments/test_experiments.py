@@ -1,0 +1,154 @@
+import re
+from dataclasses import replace
+
+import pytest
+from harness import ROOT, asked, class_folders, runs_of, tiny_job
+
+from uvit.experiments.committed import publish
+from uvit.experiments.options import SegmentOptions, TransferOptions
+from uvit.experiments.paper import EXPERIMENTS, PUBLIC_VIT, entries
+from uvit.experiments.presets import BUDGETS
+from uvit.experiments.selection import Selection
+from uvit.models.spec import count_parameters
+from uvit.report import parts_of
+from uvit.report.runs import collect
+from uvit.runs.job import describe
+from uvit.runs.records import Results, read_record
+from uvit.runs.workspace import Workspace
+from uvit.system.errors import UvitError
+
+
+def test_ids_stay_where_they_are():
+    jobs = [
+        asked(dataset="cifar10"),
+        asked(dataset="cifar10", epochs=100, warmup_epochs=10),
+        asked(budget="paper", scale="base"),
+        asked(budget="laptop", arch="vit", lr=5e-4, holdout=0.1),
+        asked(TransferOptions, budget="paper", dataset="stl10"),
+        asked(SegmentOptions, dataset="voc", weights=PUBLIC_VIT),
+    ]
+    assert [job.id for job in jobs] == [
+        "train-uvit-6x4x128-cifar10-s0-1868e2b435",
+        "train-uvit-6x4x128-cifar10-s0-c963d81fc4",
+        "train-uvit-12x16x1280-imagenet1k-s0-1148f63daf",
+        "train-vit-6x4x48-cifar100-s0-57c885fae7",
+        "probe-uvit-12x8x640-imagenet1k-stl10-s0-a5830800a6",
+        "masks-google-vit-base-patch16-224-voc-s0-7c5c943858",
+    ]
+
+
+@pytest.mark.parametrize("recipe", ["toy", "large"])
+def test_a_warm_up_in_epochs_is_not_stretched_and_replaces_the_recipes(recipe):
+    settings = {"dataset": "cifar10", "recipe": recipe, "epochs": 50, "warmup_epochs": 10}
+    assert asked(**settings).recipe.warmup_length(390) == 3900
+    assert asked(**settings, warmup_steps=7).recipe.warmup_length(390) == 7
+
+
+def test_a_setting_makes_another_job_and_a_preset_does_not():
+    changes = [{}, {"seed": 1}, {"lr": 1e-3}, {"epochs": 3}, {"batch_size": 32}, {"arch": "xvit"}, {"dropout": 0.2}]
+    changes += [{"qk_norm": True}, {"optimizer": "muon"}]
+    assert len({tiny_job(**change).id for change in changes}) == len(changes)
+    spelt_out = {"depth": 6, "heads": 4, "dim": 128, "dataset": "cifar10", "recipe": "toy", "optimizer": "adamw"}
+    assert asked(**spelt_out, epochs=200).id == asked(budget="paper", dataset="cifar10").id
+
+
+@pytest.mark.parametrize(
+    ("flags", "published"),
+    [
+        ({"dataset": "cifar10", "seed": 7}, True),
+        ({"dataset": "cifar10", "epochs": 2}, False),
+        ({"dataset": "cifar10", "lr": 1e-3}, False),
+        ({"budget": "laptop", "lr": 1.6e-2, "holdout": 0.1}, True),
+        ({"budget": "laptop", "lr": 3e-3, "holdout": 0.1}, False),
+        ({"budget": "laptop", "dataset": "shapes"}, False),
+    ],
+)
+def test_only_an_experiments_records_are_ones_to_commit(flags, published):
+    assert publish(asked(**flags)).published == published
+
+
+def test_the_papers_table5_run():
+    job = asked(budget="paper", arch="uvit", scale="base", dataset="imagenet1k")
+    model, recipe = job.model, job.recipe
+    assert (model.shape, model.img_size, model.patch_size, model.pre_logits) == ("12x16x1280", 224, 16, False)
+    assert (recipe.epochs, recipe.batch_size, recipe.lr, recipe.weight_decay) == (300, 4096, 3e-3, 0.3)
+    doubled = asked(budget="paper", scale="large", dataset="inat2021").recipe
+    assert (doubled.batch_size, doubled.lr) == (8192, 6e-3)
+    assert asked(TransferOptions, budget="paper", method="finetune").recipe.precision == "fp16"
+
+
+def test_a_single_laptop_run_takes_the_rate_that_its_models_sweep_chose():
+    tuned = runs_of(results=ROOT / "results", datasets=("cifar100",)).query("copy == 0 and seed == 0")
+    assert tuned.rate_from.tolist() == ["sweep"] * 6 and not tuned.failed.any()
+    for run in tuned.itertuples():
+        assert asked(budget="laptop", arch=run.job.model.arch, scale=run.group).id == run.record.id
+
+
+def test_tiny_imagenet_takes_the_rates_of_cifar100_and_says_so():
+    runs = runs_of(results=ROOT / "results").query("copy == 0 and seed == 0")
+    tuned, borrowed = (runs[runs.dataset == name] for name in ("cifar100", "tiny_imagenet"))
+    assert borrowed.lr.tolist() == tuned.lr.tolist() and borrowed.rate_from.tolist() == ["CIFAR-100"] * 6
+    assert {(job.model.img_size, job.model.patch_size, job.recipe.epochs) for job in borrowed.job} == {(64, 8, 10)}
+
+
+def test_a_path_asks_for_the_same_job_as_a_name(tmp_path):
+    root = class_folders(tmp_path / "data/pets")
+    jobs = [tiny_job(dataset=given) for given in ("pets", "pets/", str(root))]
+    assert len({job.id for job in jobs}) == 1 and str(tmp_path) not in str(describe(jobs[2]))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"dim": 100_000},
+        {"depth": 100_000},
+        {"img_size": 100_000},
+        {"mlp_ratio": 0},
+        {"epochs": 0},
+        {"lr": float("nan")},
+    ],
+)
+def test_absurd_flags_are_refused(flags):
+    with pytest.raises(UvitError, match="must be"):
+        asked(**flags)
+
+
+def test_a_comparison_matches_the_first_model_on_the_real_classes_and_gives_all_one_sweep(tmp_path):
+    class_folders(tmp_path / "data/many", train=200, test=5, classes=[f"c{index}" for index in range(200)])
+    chosen = Selection(BUDGETS["demo"], Workspace(), datasets=("many",), archs=("vit", "uvit", "vit-ffn1"))
+    first, *others = entries("compare", chosen)
+    for entry in others:
+        size = sum(parameter.numel() for parameter in entry.job.model.build(200).parameters())
+        assert size == pytest.approx(count_parameters(first.job.model, 200), rel=0.05)
+        assert (entry.rates, entry.seeds, entry.job.recipe) == (first.rates, first.seeds, first.job.recipe)
+
+
+def test_models_with_rates_of_their_own_are_still_swept_alike():
+    chosen = Selection(BUDGETS["laptop"], Workspace(), archs=("uvit", "vit", "xvit"))
+    listed = entries("compare", chosen) + entries("compare", replace(chosen, archs=("vit", "uvit")))
+    assert len({entry.job.recipe.lr for entry in listed}) > 1
+    assert {entry.rates for entry in listed} == {(2e-3, 4e-3, 8e-3)}
+
+
+def test_every_committed_record_is_shown_by_an_experiment_and_names_its_code():
+    workspace, shown = Workspace(results_dir=ROOT / "results"), set()
+    for budget in ("laptop", "paper"):
+        for name in EXPERIMENTS:
+            for record in filter(None, collect(name, Selection(BUDGETS[budget], workspace)).record):
+                shown |= {record.name, (record.parent or {}).get("name")}
+    for path in Results(ROOT / "results").paths():
+        if path.parent.name == "records":
+            assert path.stem in shown and read_record(path).run["commit"], path.name
+
+
+def test_the_manual_gives_the_fingerprints_of_the_committed_records_images():
+    copies = [read_record(path).copies.own for path in (ROOT / "results/records").glob("*.json")]
+    recorded = {copy["fingerprint"][:8] for copy in copies if copy and "eval_images" in copy}
+    assert set(re.findall(r"`([0-9a-f]{8})`", (ROOT / "docs/datasets.md").read_text("utf-8"))) == recorded
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+def test_the_claim_on_weights_is_judged_on_pairs_that_share_a_learning_rate(budget):
+    (experiment,) = {name for part in parts_of(3) for name in part.experiments}
+    listed = entries(experiment, Selection(BUDGETS[budget], Workspace()))
+    assert len(listed) == 6 and len({(entry.group, entry.job.parent.recipe) for entry in listed}) == 3

@@ -1,0 +1,1 @@
+"""The `uvit` command, and all flags."""

@@ -1,0 +1,75 @@
+"""`uvit compare`"""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import tyro
+
+from uvit.cli.planning import Plan, Schedule
+from uvit.data.catalogue import BUNDLED
+from uvit.experiments.options import BudgetName, Scale
+from uvit.experiments.paper import entries
+from uvit.experiments.presets import BUDGETS
+from uvit.experiments.selection import Selection
+from uvit.system import paths
+from uvit.system.errors import require
+
+
+@dataclass(frozen=True)
+class Changes:
+    """To every model's training."""
+
+    epochs: int | None = None
+    batch_size: int | None = None
+    img_size: int | None = None
+    patch_size: int | None = None
+    optimizer: Literal["adamw", "muon"] | None = None
+    qk_norm: bool = False
+
+
+def compare(
+    archs: tyro.conf.Positional[tuple[str, ...]],
+    changes: Changes,
+    schedule: Schedule,
+    dataset: str | None = None,
+    budget: BudgetName | None = None,
+    scale: Scale | None = None,
+    seeds: tuple[int, ...] = (),
+) -> None:
+    """Compare architectures fairly: matched parameters, the same sweep, then each seed at its model's best rate.
+
+    Args:
+        archs: Such as vit, uvit, xvit, uvit-after, vit-ffn2 or module:Block. The first sets the parameter count.
+        dataset: A known data set, or a folder of your own. Default: CIFAR-100, or the digits at the demo budget.
+        budget: Default: laptop, or demo for a bundled data set.
+    """
+    require(archs, "Name the architectures to compare, such as `uvit compare vit uvit`")
+    preset = BUDGETS[budget or ("demo" if dataset in BUNDLED else "laptop")]
+    workspace = schedule.workspace()
+    scales = (scale,) if scale else ()
+    datasets = (dataset,) if dataset else ()
+    chosen = Selection(preset, workspace, scales, datasets, tuple(dict.fromkeys(seeds)), archs, asdict(changes))
+    listed = entries("compare", chosen)
+    here = None if schedule.dry_run else workspace.facts(listed[0].job)
+    plan = Plan({"compare": listed}, workspace)
+    plan.print_hours(schedule)
+    if not schedule.dry_run and plan.carry_out(schedule):
+        _show(chosen, here)
+
+
+def _show(chosen: Selection, here: Any) -> None:
+    from uvit import report  # slow to import
+
+    frame = report.collect("compare", chosen)
+    frame = frame[[bool(record and record.is_on(here)) for record in frame.record]].assign(copy=0)
+    runs, sweeps = frame.query("stage == 'final'"), frame.query("stage == 'sweep'")
+    metric = "loss" if here["layout"] == "text" else "top1"
+    caption = "Each model at its own best learning rate."
+    table = report.results_table(caption, runs, [metric], runs.model.iloc[0], flops=True)
+    leads = report.leads_table(runs, metric)
+    folder = paths.figures_dir(defaults=False)
+    report.use_style()
+    report.save(folder / "compare", table)
+    report.save(folder / "compare_leads", leads)
+    report.save(folder / "compare_rates", report.rate_curves(sweeps, metric))
+    print(f"\n{table}\n\n{leads}\n\nThese tables, and the plot compare_rates.png, are in {paths.shown(folder)}")

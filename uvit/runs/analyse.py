@@ -1,0 +1,63 @@
+"""Running the jobs that only look at a model: mask scores, attention maps, histograms and layer statistics."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.transforms.v2 import functional as TF
+
+from uvit.analysis.attention import cls_attention
+from uvit.analysis.histograms import block_summary
+from uvit.analysis.layers import layer_statistics
+from uvit.analysis.segmentation import SegmentationTally, centred_blob
+from uvit.data.bundled import photographs
+from uvit.data.feed import normalise
+from uvit.runs.job import Job
+from uvit.runs.transfer import feed_for
+from uvit.training.machine import Machine
+
+MASK_SIZE = 224
+MASK_BATCH = 16
+LAYER_IMAGES = 256
+
+
+def attention_maps(model: Any, images: Iterable[Tensor]) -> Tensor:
+    """[CLS] attention for uint8 images, each stretched to the model's input size."""
+    batch = torch.stack([TF.resize(image, list(model.patch_embed.img_size)) for image in images])
+    config = model.pretrained_cfg
+    return cls_attention(model, normalise(batch, (config["mean"], config["std"]))).cpu()
+
+
+def _score_masks(model: Any, pairs: Iterable[tuple[Tensor, Tensor]]) -> dict[str, Any]:
+    """`model` may also be "background" or "blob", the two maps that ignore the image."""
+    tally = SegmentationTally()
+    pairs = iter(pairs)
+    while batch := list(islice(pairs, MASK_BATCH)):
+        masks = torch.cat([F.interpolate(mask[None, None], MASK_SIZE, mode="nearest-exact")[0] for _, mask in batch])
+        if model == "background":
+            maps = torch.zeros(masks.shape)
+        elif model == "blob":
+            maps = centred_blob(MASK_SIZE).expand(masks.shape)
+        else:
+            maps = attention_maps(model, [image for image, _ in batch])
+        tally.add(maps, masks)
+    return {**tally.scores(), "evaluated": tally.images}
+
+
+def analyse(job: Job, model: Any, data: Any, machine: Machine) -> dict[str, Any]:
+    """Returns those parts of a record."""
+    model = model if isinstance(model, str) else model.to(machine.device)
+    if job.kind == "masks":
+        return {"metrics": _score_masks(model, data.pairs())}
+    if job.kind == "maps":
+        photos = photographs(MASK_SIZE)
+        maps = attention_maps(model, photos.values()).double().round(decimals=6).tolist()
+        return {"metrics": {"evaluated": len(maps)}, "details": {"maps": dict(zip(photos, maps, strict=True))}}
+    if job.kind == "histograms":
+        return {"details": {"layers": [block_summary(block) for block in model.blocks]}}
+    images, _ = next(feed_for(model, data, machine).plain(data.test, LAYER_IMAGES))
+    statistics = [layer_statistics(model, images, layer) for layer in range(len(model.blocks))]
+    return {"metrics": {"evaluated": len(images)}, "details": {"layers": statistics}}

@@ -1,0 +1,166 @@
+"""Running one job: find its record on the data that is here, or do the work and write one."""
+
+import hashlib
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import Timeout
+
+from uvit.models.architectures import require_vision_transformer
+from uvit.models.spec import ModelSpec
+from uvit.models.weights import find_file, load_model
+from uvit.runs.analyse import analyse
+from uvit.runs.job import External, Job, describe
+from uvit.runs.records import Facts, Record, is_same_copy
+from uvit.runs.train import pretrain
+from uvit.runs.transfer import transfer
+from uvit.runs.workspace import Workspace
+from uvit.system.errors import MissingData, UvitError, require
+from uvit.system.paths import shown
+from uvit.system.storage import file_hash, locked, timestamp
+from uvit.training.checkpoints import Checkpoints, read_checkpoint
+from uvit.training.machine import Machine
+
+# The decoding workers of a killed run hold its lock for up to five seconds more.
+LOCK_SECONDS = 7
+
+
+def run(job: Job, workspace: Workspace, machine: Machine, rerun: bool = False, need_weights: bool = False) -> Record:
+    results = workspace.results
+    data = workspace.open(job)
+    # The weights behind a hub name may change.
+    external = file_hash(find_file(job.parent.source)) if isinstance(job.parent, External) else None
+
+    def recorded() -> list[Record]:
+        same = [
+            each for each in workspace.records(job) if external in (None, (each.parent or {}).get("weights_sha256"))
+        ]
+        return [each for each in same if not need_weights or each.status != "done" or results.weights(each)]
+
+    if not rerun and (known := recorded()):
+        return known[0]
+    model, parent, pretraining = _parent(job, external, workspace, machine)
+    with _lock(job, results.root, machine):
+        # Another launch may have finished the job while this one waited for the lock.
+        if machine.from_main(rerun or not recorded()):
+            if need_weights and workspace.records(job):
+                machine.say(f"{job.id}: its weights are needed and are not here, so it is trained again")
+            _work(job, data, model, parent, pretraining, workspace, machine)
+    machine.accelerator.wait_for_everyone()
+    require(recorded(), f"The record of {job.id} is not in {results.root}; all processes must share that folder")
+    return recorded()[-1]
+
+
+def trained(job: Job, workspace: Workspace, machine: Machine) -> Record:
+    """A record of the training `job` that has its weights. Without the data, one made on any copy will do."""
+    try:
+        return run(job, workspace, machine, need_weights=True)
+    except MissingData:
+        if known := workspace.results.with_weights(job.id):
+            return known[-1]
+        raise
+
+
+def _parent(
+    job: Job, external_hash: str | None, workspace: Workspace, machine: Machine
+) -> tuple[Any, dict[str, Any] | None, Facts | None]:
+    """The model that a job looks at or builds on, which weights those are, and the data that they learnt from."""
+    match job.parent:
+        case Job(model=ModelSpec() as spec) as parent:
+            record = trained(parent, workspace, machine)
+            path = workspace.results.checked_weights(record)
+            origin = {"id": parent.id, "name": record.name, "weights_sha256": file_hash(path)}
+            return load_model(path, spec.arch), origin, workspace.pretraining(job) or record.data
+        case External(identity, source, arch):
+            model = load_model(source, arch)
+            require_vision_transformer(model)
+            return model, {"id": identity, "weights_sha256": external_hash}, None
+        case ModelSpec() as spec:
+            torch.manual_seed(job.seed)
+            return spec.build(num_classes=0).eval(), None, None
+    return job.parent, None, None
+
+
+@contextmanager
+def _lock(job: Job, root: Path, machine: Machine) -> Iterator[None]:
+    with ExitStack() as stack:
+        problem = ""
+        path = root / "checkpoints/locks" / f"{job.id}.lock"
+        try:
+            if machine.is_main:
+                stack.enter_context(locked(path, LOCK_SECONDS))
+        except Timeout:
+            problem = f"{job.id} is already running in another launch, which holds {path}"
+        except UvitError as error:
+            problem = str(error)
+        require(not machine.from_main(bool(problem)), problem or f"The main process could not lock {path}")
+        yield
+
+
+def _joined(*fingerprints: str) -> str:
+    return hashlib.sha256("".join(fingerprints).encode()).hexdigest() if len(fingerprints) > 1 else fingerprints[0]
+
+
+def _stored_order(job: Job, own: Facts, pretraining: Facts | None, workspace: Workspace) -> str | None:
+    """If the job was begun or recorded in format 1, whose runs saw the data in its files' order: its fingerprint."""
+    if "formerly" not in own:
+        return None
+    copies = [own, pretraining] if pretraining else [own]
+    former = _joined(*(copy.get("formerly", copy)["fingerprint"] for copy in copies))
+    for path in sorted(workspace.results.work_folder(job).rglob("step-*.safetensors")):
+        if checkpoint := read_checkpoint(path):
+            unchanged = is_same_copy(own["formerly"]["fingerprint"], timestamp(path.stat().st_mtime), own)
+            return former if unchanged and checkpoint[1]["fingerprint"] == former else None
+    first = workspace.find(job)
+    return former if first and (first.format_version == 1 or first.data.get("order") == "stored") else None
+
+
+def _flops_of_a_step(spec: ModelSpec, batch: int) -> float:
+    """Roughly: 6 for each weight and token, and a layer's weights lie between uViT's 4 D² and ViT's 12 D²."""
+    return 6 * 8 * spec.embed_dim**2 * spec.depth * spec.tokens * batch
+
+
+def _work(
+    job: Job, data: Any, model: Any, parent: Any, pretraining: Facts | None, workspace: Workspace, machine: Machine
+) -> None:
+    results = workspace.results
+    started = time.monotonic()
+    own: Facts = data.facts if data else {"fingerprint": "" if pretraining else "0" * 64, "official": True}
+    if former := _stored_order(job, own, pretraining, workspace):
+        data = data.as_stored
+        own = data.facts | {"order": "stored"}
+    if job.model and job.holdout:
+        data = data.held_out(job.holdout)
+        own |= data.facts
+    if pretraining:
+        both = _joined(own["fingerprint"], pretraining["fingerprint"])
+        own = own | {"own_fingerprint": own["fingerprint"], "fingerprint": both, "pretraining": pretraining}
+    name = results.free_name(job, own["fingerprint"])
+    folder = results.work_folder(job)
+    inputs = former or _joined(own["fingerprint"], *([parent["weights_sha256"]] if parent else []))
+    checkpoints = Checkpoints(folder, inputs, results.root / "checkpoints/logs", machine.runtime.checkpoint_seconds)
+
+    if job.spec:  # someone else's model may be of any size, and keeps every thread
+        machine.set_threads(_flops_of_a_step(job.spec, job.recipe.batch_size if job.recipe else 64))
+    if job.model:
+        found = pretrain(job, data, machine, checkpoints, results.run_folder(name))
+    else:
+        found = transfer(job, model, data, machine, checkpoints) if job.recipe else analyse(job, model, data, machine)
+
+    if machine.is_main:
+        record = Record(id=job.id, name=name, job=describe(job), data=own, parent=parent, **found)
+        timing = {"seconds": round(time.monotonic() - started, 1), "finished": timestamp(time.time())}
+        record.run = {"budget": job.budget, **machine.provenance(), "precision": "fp32", **timing, **record.run}
+        if getattr(data, "corrupt", None) is not None:
+            record.details["corrupt_images"] = list(data.corrupt)
+        results.write(record, job.published)
+        if record.status == "done":
+            shutil.rmtree(folder, ignore_errors=True)
+        elif folder.exists():
+            machine.say(f"{job.id} diverged. Its last good checkpoint is in {shown(results.run_folder(name))}")
+            folder.rename(results.run_folder(name))

@@ -1,0 +1,107 @@
+"""Training a model from scratch, and what is measured of it after each epoch."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
+from uvit.analysis.attention import largest_logit
+from uvit.analysis.rank import head_moments, rank_of_spectrum, spectrum_from_moments
+from uvit.data.feed import Feed
+from uvit.data.splits import Data
+from uvit.data.text import Text
+from uvit.models.spec import count_parameters
+from uvit.models.weights import WEIGHTS_FILE, save_model
+from uvit.runs.job import Job
+from uvit.system.resources import require_memory
+from uvit.system.storage import file_hash
+from uvit.training.checkpoints import Checkpoints
+from uvit.training.loop import train
+from uvit.training.machine import Machine
+from uvit.training.step import Trainer
+from uvit.training.tasks import Characters, Images
+
+LOGIT_EXAMPLES = 32  # the first of the evaluation set
+SAMPLE_CHARACTERS = 300
+
+
+def prepare(job: Job, data: Data | Text, machine: Machine) -> Trainer:
+    spec, recipe = job.model, job.recipe
+    classes = len(data.classes)
+    assert spec and recipe
+    if spec.depth * spec.embed_dim**2 * spec.mlp_ratio > 1e7:
+        copies = 4 if machine.device.type == "cpu" else 1  # gradients and moments lie on the device
+        require_memory(4 * copies * count_parameters(spec, classes), f"The model {spec.shape}", "Choose a smaller one.")
+    torch.manual_seed(job.seed)
+    model = spec.build(classes, drop_path_rate=recipe.drop_path)
+    if isinstance(data, Text):
+        model.require_causal()
+        return Trainer(model, Characters(data, recipe, spec.tokens, machine.device), recipe, job.seed, machine)
+    statistics = (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD) if recipe.normalisation == "imagenet" else None
+    feed = Feed(data, recipe.augmentation, spec.img_size or 0, statistics, machine.device, machine.workers)
+    return Trainer(model, Images(feed, recipe, spec.tokens), recipe, job.seed, machine)
+
+
+def _score(trainer: Trainer, exact: bool = False) -> tuple[dict[str, Any], dict[str, list[float]]]:
+    """The metrics, with the ranks before and after an image model's head; and the singular values behind those."""
+    with head_moments(trainer.model) as sums:
+        metrics = trainer.evaluate(exact)
+        spectra = {}
+    for name, summed in sums.items():
+        if (summed := trainer.machine.sum(summed)).isfinite().all():
+            for label, center in ((name, False), (f"{name}_centred", True)):
+                spectrum = spectrum_from_moments(summed, center)
+                metrics[f"rank_{label}"] = float(rank_of_spectrum(spectrum))
+                spectra[label] = [float(f"{value:.6g}") for value in spectrum]
+    return metrics, spectra
+
+
+def fit(name: str, trainer: Trainer, checkpoints: Checkpoints) -> dict[str, Any]:
+    """Train to the end and score the last epoch. Returns those parts of a record."""
+    warmup = trainer.recipe.warmup_length(trainer.steps_per_epoch)
+    if warmup >= trainer.total_steps:
+        trainer.machine.say(f"The warm-up of {warmup} steps outlasts this run. Set --warmup-steps.")
+    watched, _ = next(trainer.task.evaluation(LOGIT_EXAMPLES))
+
+    def after_an_epoch() -> dict[str, Any]:
+        metrics = _score(trainer)[0]
+        ranks: dict[str, float] = {key: metrics[key] for key in ("rank_pre_head", "rank_post_head") if key in metrics}
+        logit = largest_logit(trainer.model, watched)
+        return {"top1": metrics["top1"], "eval_loss": metrics["loss"], **ranks, "max_attention_logit": logit}
+
+    progress = train(name, trainer, checkpoints, after_an_epoch)
+    metrics, spectra = ({}, {}) if progress.diverged else _score(trainer, exact=True)
+    run = {
+        "seconds": round(progress.seconds, 1),
+        "precision": trainer.precision,
+        "batch_size": trainer.batch_size,
+        "micro_batch": len(trainer.parts[0]),
+        "accumulation": len(trainer.parts),
+        "launches": progress.launches,
+    }
+    details = {"steps": progress.step, "parameters": sum(map(torch.numel, trainer.parameters)), "spectra": spectra}
+    status = "diverged" if progress.diverged else "done"
+    return {"status": status, "metrics": metrics, "history": progress.history, "details": details, "run": run}
+
+
+def pretrain(job: Job, data: Data | Text, machine: Machine, checkpoints: Checkpoints, folder: Path) -> dict[str, Any]:
+    trainer: Any = prepare(job, data, machine)
+    found = fit(job.id, trainer, checkpoints)
+    model = trainer.model
+    if not (job.model and machine.is_main and found["status"] == "done"):
+        return found
+    if isinstance(data, Text):
+        sample = model.sample(data.train[:1].tolist(), SAMPLE_CHARACTERS)
+        found["details"]["sample"] = "".join(data.classes[code] for code in sample)
+        save_model(model, job.model, data.classes, {}, folder)
+    else:
+        stored = torch.tensor(data.class_order).argsort()  # the weights number the classes as the files do
+        for parameter in model.get_classifier().parameters():
+            parameter.data = parameter.data[stored]
+        settings = trainer.recipe.augmentation
+        mean, std = trainer.task.feed.statistics
+        view = {"mean": mean, "std": std, "crop_pct": settings.crop_pct, "interpolation": settings.interpolation}
+        save_model(model, job.model, [data.classes[index] for index in stored], view, folder)
+    found["details"]["weights_sha256"] = file_hash(folder / WEIGHTS_FILE)
+    return found

@@ -1,0 +1,1 @@
+"""Errors, paths, storage and the machine's resources."""
