@@ -31,6 +31,7 @@ class Recipe:
     label_smoothing: float = 0.0
     normalisation: Literal["dataset", "imagenet"] = "dataset"
     optimizer: Literal["muon"] | None = None  # None is AdamW
+    split_qkv: Literal[True] | None = None  # Muon orthogonalises W_Q, W_K and W_V apart
     epoch_steps: int | None = None  # for text, whose windows are drawn at random
     # Fields that take no part in comparisons take none in a job's id either.
     precision: Precision = field(default="fp32", compare=False)
@@ -45,6 +46,7 @@ class Recipe:
         require_within("weight_decay", self.weight_decay, 0, 1000)
         require_within("dropout", self.dropout, 0, 0.99)
         require(0 < self.lr < math.inf, f"lr must be positive, not {self.lr}")
+        require(self.optimizer or not self.split_qkv, "split_qkv is a setting of Muon, and the optimiser is AdamW")
         if self.schedule_epochs == self.epochs:
             object.__setattr__(self, "schedule_epochs", None)
 
