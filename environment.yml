@@ -7,7 +7,7 @@ dependencies:
   - torchvision>=0.21
   - timm>=1.0.27
   - accelerate>=1.13
-  - charset-normalizer
+  - beautifulsoup4>=4.10
   - datasets>=3.2
   - filelock
   - h5py

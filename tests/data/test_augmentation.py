@@ -9,7 +9,7 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as TF
 
 from uvit.data.augment import DRAWS, OPERATIONS, Augmentation, apply_operation, augment_chunk
-from uvit.data.bundled import photographs
+from uvit.data.bundled import sample_images
 from uvit.data.catalogue import open_data
 from uvit.data.feed import Feed, epoch_order
 from uvit.data.mixing import mix
@@ -20,7 +20,7 @@ from uvit.training.recipes import RECIPES
 from uvit.training.step import batch_parts
 
 TOY, LARGE = RECIPES["toy"].augmentation, RECIPES["large"].augmentation
-PHOTOS = torch.stack(list(photographs(32).values()))
+PHOTOS = torch.stack(list(sample_images(32).values()))
 
 
 def alike(ours, theirs):
@@ -76,7 +76,7 @@ def test_the_toy_pipeline_has_torchvisions_distribution():
 
 
 def test_the_photo_pipeline_has_torchvisions_distribution():
-    photo = photographs(96)["temple"][:, :70]
+    photo = sample_images(96)["temple"][:, :70]
     plain = v2.Compose([v2.RandomResizedCrop(32), v2.RandomHorizontalFlip(), v2.RandAugment(), v2.PILToTensor()])
     theirs = torch.stack([plain(TF.to_pil_image(photo)) for _ in range(1000)])
     split = ArraySplit(photo.expand(1000, -1, -1, -1).numpy(), [0] * 1000)

@@ -333,3 +333,28 @@ def test_decoding_only_a_crop_of_a_jpeg_gives_the_pixels_of_the_whole(options):
         exact, shrunk = (decode(content, "photo", Crop(lambda *_, box=box: box, side)) for side in (300, 32))
         assert torch.equal(exact, TF.crop(whole, *box))
         assert (TF.resize(shrunk, [8, 8]).float() - TF.resize(exact, [8, 8])).abs().mean() < 4
+
+
+@pytest.mark.parametrize("names", [("猫", "狗", "鸟"), ("é", "ü", "ñ"), ("кот", "пёс", "ёж"), ("고양이", "개", "새")])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_short_class_names_keep_their_characters(tmp_path, names, encoding):
+    for split in ("train", "val"):
+        rows = [f"img_{index:05d}.png,{names[index % 3]}" for index in range(30)]
+        put(tmp_path / f"mine/{split}.csv", "\n".join(["file,label", *rows]).encode(encoding))
+        for row in rows:
+            put(tmp_path / "mine" / split / row.split(",")[0], new_png())
+    assert sorted(open_data("mine", tmp_path).classes) == sorted(names)
+
+
+PROSE = "".join(f"Зима {number}, and snow.\n" for number in range(300))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [PROSE.encode("utf-16-le"), PROSE.encode("utf-16-be"), PROSE.encode("cp1251"), PROSE.encode() + b"\xd0"],
+    ids=["unmarked little-endian", "unmarked big-endian", "a code page", "cut inside a character"],
+)
+def test_text_in_an_unknown_encoding_is_refused(tmp_path, content):
+    put(tmp_path / "mine/input.txt", content)
+    with pytest.raises(UvitError, match=r"input\.txt is not text in utf-8, nor in UTF-16 with a byte-order mark"):
+        open_data("mine", tmp_path)

@@ -1,5 +1,7 @@
 """Attention maps scored as foreground masks (section 4.3), by the protocol of Chefer et al."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,13 +25,21 @@ def centred_blob(size: int) -> Tensor:
     return bell.outer(bell)
 
 
+class ImageScore(NamedTuple):
+    """Pixel counts, with the foreground as the positive class, and the average precision."""
+
+    tn: int
+    fp: int
+    fn: int
+    tp: int
+    ap: float
+
+
 class SegmentationTally:
-    """Running sums, so that memory does not grow with the number of images."""
+    """Five numbers for each image, from which the scores follow: of all images, or of a bootstrap sample of them."""
 
     def __init__(self) -> None:
-        self.confusion = torch.zeros(2, 2, dtype=torch.long)
-        self.precision_sum = 0.0
-        self.images = 0
+        self.images: list[ImageScore | None] = []  # None where every pixel is void
 
     def add(self, maps: Tensor, masks: Tensor) -> None:
         from sklearn.metrics import average_precision_score  # slow to import, and it brings pandas
@@ -43,20 +53,23 @@ class SegmentationTally:
         require(((masks == 0) | (masks == 1) | (masks == VOID)).all(), f"masks may hold only 0, 1 and {VOID} (void)")
         for scaled, mask in zip(scale_maps(maps, masks.shape[1:]), masks, strict=True):
             scores, truth = scaled[mask != VOID], mask[mask != VOID]
-            if len(truth):
-                self.confusion += torch.bincount(2 * truth + (scores > scaled.mean()), minlength=4).view(2, 2)
-                both_channels = torch.cat([1 - truth, truth]).numpy(), torch.cat([1 - scores, scores]).numpy()
-                self.precision_sum += float(average_precision_score(*both_channels))
-                self.images += 1
+            if not len(truth):
+                self.images.append(None)
+                continue
+            tn, fp, fn, tp = torch.bincount(2 * truth + (scores > scaled.mean()), minlength=4).tolist()
+            both_channels = torch.cat([1 - truth, truth]).numpy(), torch.cat([1 - scores, scores]).numpy()
+            self.images.append(ImageScore(tn, fp, fn, tp, float(average_precision_score(*both_channels))))
 
     def scores(self) -> dict[str, float]:
-        require(self.images, "There is no labelled pixel to score")
-        hits = self.confusion.diagonal().double()
-        unions = self.confusion.sum(0) + self.confusion.sum(1) - hits
+        scored = [image for image in self.images if image]
+        require(scored, "There is no labelled pixel to score")
+        confusion = torch.tensor([image[:4] for image in scored]).sum(0).view(2, 2)
+        hits = confusion.diagonal().double()
+        unions = confusion.sum(0) + confusion.sum(1) - hits
         return {
-            "pixel_acc": float(hits.sum() / self.confusion.sum()),
+            "pixel_acc": float(hits.sum() / confusion.sum()),
             "miou": float((hits / unions).nanmean()),
-            "map": self.precision_sum / self.images,
+            "map": sum(image.ap for image in scored) / len(scored),
         }
 
 

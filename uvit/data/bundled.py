@@ -1,4 +1,4 @@
-"""Data that needs no download: scikit-learn's digits, generated shapes and sums, and a few photographs."""
+"""Data that needs no download: scikit-learn's digits, generated shapes and sums, and sample images."""
 
 from importlib.resources import files
 from pathlib import Path
@@ -56,7 +56,7 @@ def sums() -> str:
     return "".join(f"{first}+{second}={first + second}\n" for first, second in terms)
 
 
-def photographs(size: int) -> dict[str, Tensor]:
+def sample_images(size: int) -> dict[str, Tensor]:
     """The photographs that ship with scikit-learn and matplotlib, as squares: each whole, then each close up."""
     paths = {
         "temple": files("sklearn") / "datasets/images/china.jpg",

@@ -8,9 +8,8 @@ from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import charset_normalizer
-
 from uvit.data.images import EXTENSIONS, is_image
+from uvit.data.text import read_characters
 from uvit.system.errors import UvitError, require
 
 SEPARATORS = "\t;|, "
@@ -31,7 +30,7 @@ def read_rows(path: Path) -> Any:
     import pandas as pd  # slow to import
 
     require(path.is_file(), f"{path} is missing")
-    text = plain(str(charset_normalizer.from_path(path).best() or ""))
+    text = plain(read_characters(path))
     lines = [line.strip(" ") for line in text.splitlines() if line.strip() and not line.startswith(("#", "sep="))]
     require(lines, f"{path} is empty, or is not text")
     sniffer = csv.Sniffer()

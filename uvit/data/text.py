@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import numpy as np
 import torch
+from bs4 import UnicodeDammit
 from torch import Tensor
 
 from uvit.system.errors import require
@@ -34,6 +34,19 @@ class Text:
         return replace(self, train=self.train[:kept], test=self.train[kept:])
 
 
+def read_characters(path: Path, encodings: tuple[str, ...] = ("utf-8", "cp1252")) -> str:
+    """A text file, in the encoding of its byte-order mark or else the first of `encodings` that fits. Never a guess."""
+    require(content := path.read_bytes(), f"{path} is empty")
+    decoded = UnicodeDammit(content, user_encodings=encodings)
+    text = decoded.unicode_markup or ""
+    is_known = decoded.original_encoding in (decoded.detector.sniffed_encoding, *encodings)
+    require(
+        is_known and not decoded.contains_replacement_characters and "\0" not in text,
+        f"{path} is not text in {' or '.join(encodings)}, nor in UTF-16 with a byte-order mark. Save it as UTF-8.",
+    )
+    return text
+
+
 def as_text(name: str, content: str, official: bool = False) -> Text:
     require(len(content) >= MIN_CHARACTERS, f"{name} has {len(content)} characters; training needs {MIN_CHARACTERS:,}")
     characters, codes = np.unique(np.frombuffer(content.encode("utf-32-le"), np.uint32), return_inverse=True)
@@ -47,6 +60,4 @@ def as_text(name: str, content: str, official: bool = False) -> Text:
 
 def read_text(name: str, path: Path) -> Text:
     require(path.stat().st_size <= MAX_BYTES, f"{path} is larger than the limit of {MAX_BYTES:,} bytes")
-    content = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16"]).best()
-    require(content is not None, f"{path} is not UTF-8 or UTF-16 text")
-    return as_text(name, str(content).replace("\r\n", "\n"))
+    return as_text(name, read_characters(path, ("utf-8",)).replace("\r\n", "\n"))

@@ -34,7 +34,7 @@ def details(pair: pd.DataFrame, key: str) -> dict[str, Any]:
 def photographs(folder: str | Path | None = None, size: int = 224) -> dict[str, Tensor]:
     """The central square of each image in `folder`, by file name; or else of the bundled photographs."""
     if not folder:
-        return bundled.photographs(size)
+        return bundled.sample_images(size)
     folder = Path(str(folder)).expanduser()
     require(folder.is_dir(), f"images is {str(folder)!r}, which is no folder (from {Path.cwd()})")
     files = images_among([path.name for path in folder.iterdir() if path.is_file()], folder)

@@ -12,9 +12,10 @@ from torchvision.transforms.v2 import functional as TF
 from uvit.analysis.attention import cls_attention
 from uvit.analysis.histograms import block_summary
 from uvit.analysis.layers import layer_statistics
-from uvit.analysis.segmentation import SegmentationTally, centred_blob
-from uvit.data.bundled import photographs
+from uvit.analysis.segmentation import ImageScore, SegmentationTally, centred_blob
+from uvit.data.bundled import sample_images
 from uvit.data.feed import normalise
+from uvit.data.masks import Masks
 from uvit.runs.job import Job
 from uvit.runs.transfer import feed_for
 from uvit.training.machine import Machine
@@ -31,10 +32,10 @@ def attention_maps(model: Any, images: Iterable[Tensor]) -> Tensor:
     return cls_attention(model, normalise(batch, (config["mean"], config["std"]))).cpu()
 
 
-def _score_masks(model: Any, pairs: Iterable[tuple[Tensor, Tensor]]) -> dict[str, Any]:
+def _score_masks(model: Any, data: Masks) -> dict[str, Any]:
     """`model` may also be "background" or "blob", the two maps that ignore the image."""
     tally = SegmentationTally()
-    pairs = iter(pairs)
+    pairs = data.pairs()
     while batch := list(islice(pairs, MASK_BATCH)):
         masks = torch.cat([F.interpolate(mask[None, None], MASK_SIZE, mode="nearest-exact")[0] for _, mask in batch])
         if model == "background":
@@ -44,16 +45,20 @@ def _score_masks(model: Any, pairs: Iterable[tuple[Tensor, Tensor]]) -> dict[str
         else:
             maps = attention_maps(model, [image for image, _ in batch])
         tally.add(maps, masks)
-    return {**tally.scores(), "evaluated": tally.images}
+    scores = tally.scores()
+    # In the order of their content, so that two records on one copy can be compared image by image.
+    images = [image._replace(ap=round(image.ap, 5)) for index in data.order if (image := tally.images[index])]
+    per_image = {name: [getattr(image, name) for image in images] for name in ImageScore._fields}
+    return {"metrics": scores | {"evaluated": len(images)}, "details": {"per_image": per_image}}
 
 
 def analyse(job: Job, model: Any, data: Any, machine: Machine) -> dict[str, Any]:
     """Returns those parts of a record."""
     model = model if isinstance(model, str) else model.to(machine.device)
     if job.kind == "masks":
-        return {"metrics": _score_masks(model, data.pairs())}
+        return _score_masks(model, data)
     if job.kind == "maps":
-        photos = photographs(MASK_SIZE)
+        photos = sample_images(MASK_SIZE)
         maps = attention_maps(model, photos.values()).double().round(decimals=6).tolist()
         return {"metrics": {"evaluated": len(maps)}, "details": {"maps": dict(zip(photos, maps, strict=True))}}
     if job.kind == "histograms":
