@@ -16,8 +16,9 @@ from torch import nn
 import uvit
 from uvit.models.architectures import ARCHITECTURES
 from uvit.models.attenfeed import AttenFeedAfter
-from uvit.models.spec import ModelSpec, count_macs, count_parameters, match_parameters
-from uvit.training.step import set_dropout
+from uvit.models.dropout import set_dropout
+from uvit.models.matching import match_size
+from uvit.models.spec import ModelSpec, count_macs, count_parameters
 
 every_architecture = pytest.mark.parametrize("arch", ARCHITECTURES)
 
@@ -168,11 +169,12 @@ def test_matching_solves_for_width():
         return sum(parameter.numel() for parameter in spec.build(100).parameters())
 
     vit = ModelSpec("vit", 6, 4, 48, 32, 8)
-    assert match_parameters(replace(vit, arch="uvit"), vit, 100).embed_dim == 80
+    assert match_size(replace(vit, arch="uvit"), vit, 100).embed_dim == 80
     for ratio in (0.5, 1, 2, 8):
-        assert count(match_parameters(replace(vit, mlp_ratio=ratio), vit, 100)) == pytest.approx(count(vit), rel=0.05)
-    with pytest.raises(ValueError, match="No width"):
-        match_parameters(ModelSpec("vit", 6, 1, 1, 1, 1), ModelSpec("vit", 1, 1, 1, 1, 1), 100)  # too deep at width 1
+        found = match_size(replace(vit, mlp_ratio=ratio), vit, 100)
+        every_width = [replace(found, embed_dim=width) for width in range(4, 100, 4)]
+        assert found.num_heads == 4 and found == min(every_width, key=lambda spec: abs(count(spec) - count(vit)))
+    assert match_size(ModelSpec("vit", 6, 1, 9, 1, 1), ModelSpec("vit", 1, 1, 1, 1, 1), 100).embed_dim == 1
 
 
 @pytest.mark.parametrize(

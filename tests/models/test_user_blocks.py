@@ -68,7 +68,8 @@ def test_weights_import_a_block_only_when_the_caller_names_it(tmp_path):
     [
         ("is_causal=is_causal", "", "see later ones"),
         (", is_causal=False", "", "must take is_causal"),
-        ("qk_norm=False, ", "", "needs a qk_norm"),
+        ("qk_norm=False, ", "", "name 'qk_norm' is not defined"),
+        ("qk_norm", "normed", "needs a qk_norm"),
     ],
 )
 def test_on_text_a_block_must_be_causal_and_take_qk_norm(tmp_path, old, new, message):

@@ -7,8 +7,8 @@ from torch import nn
 
 import uvit
 from uvit.models.architectures import ARCHITECTURES, Transformer
+from uvit.models.dropout import set_dropout
 from uvit.training.cpu import CheapDropout, ClsOnly, OneDnnLinear, speed_up, use_onednn
-from uvit.training.step import set_dropout
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

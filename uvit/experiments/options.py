@@ -10,7 +10,8 @@ from uvit.data.masks import MASK_SETS
 from uvit.experiments import presets
 from uvit.experiments.presets import BUDGET_OF, BUDGETS, Budget
 from uvit.models.architectures import ARCHITECTURES
-from uvit.models.spec import ModelSpec, match_parameters
+from uvit.models.matching import match_size
+from uvit.models.spec import ModelSpec
 from uvit.runs.job import External, Job
 from uvit.runs.sweep import HOLDOUT
 from uvit.runs.workspace import Workspace
@@ -77,6 +78,8 @@ class PretrainOptions(ScheduleOptions):
     qk_norm: bool = False
     """Normalise queries and keys. Text models do, unless --no-qk-norm."""
     no_qk_norm: bool = False
+    init: Literal["fan_in"] | None = None
+    """Start the blocks' weights at a std of 1/sqrt(fan_in), in place of 0.02."""
     recipe: Literal["toy", "large", "deit", "demo"] | None = None
     optimizer: Literal["adamw", "muon"] | None = None
     lr: float | None = None
@@ -136,6 +139,7 @@ class PretrainOptions(ScheduleOptions):
         shared |= _given(img_size=self.img_size, patch_size=self.patch_size)
         if (self.qk_norm or is_text) and not self.no_qk_norm:
             shared["qk_norm"] = True
+        shared |= _given(init=self.init)
         vits = budget.text_vit if is_text else budget.vit
         require_choice("scale", scale or "base", vits)
         shapes = vits if is_text or self._family == "vit" else budget.uvit
@@ -144,7 +148,10 @@ class PretrainOptions(ScheduleOptions):
         sizes |= _given(depth=self.depth, num_heads=self.heads, embed_dim=self.dim, mlp_ratio=self.mlp_ratio)
         model = ModelSpec(self.arch, **sizes, **shared, pre_logits=tanh_head)
         if scale and self.dim is None and (is_text or model.mlp_ratio != 4 or self.arch not in ARCHITECTURES):
-            return match_parameters(model, ModelSpec("vit", *vits[scale], **shared), classes)
+            vit = ModelSpec("vit", *vits[scale], **shared)
+            is_free = model.source and self.depth is None and self.heads is None
+            uvits = [] if is_text else [ModelSpec("uvit", *budget.uvit[scale], **shared)]
+            return match_size(model, vit, classes, [*uvits, vit] if is_free else [])
         return model
 
     def _preset_name(self, budget: Budget, dataset: str, is_text: bool) -> str:

@@ -10,7 +10,7 @@ from uvit.data.catalogue import locate
 from uvit.data.masks import MASK_SETS
 from uvit.experiments.options import PretrainOptions
 from uvit.experiments.presets import SCALES, Budget
-from uvit.models.spec import is_matched, match_parameters
+from uvit.models.matching import is_matched, match_size
 from uvit.runs.comparison import Entry
 from uvit.runs.job import Job
 from uvit.runs.workspace import Workspace
@@ -64,7 +64,7 @@ class Selection:
         for name, own in map(architecture, dict.fromkeys(archs)):
             job = self.job(**own, **flags)
             if not is_matched(job.model, first.model, classes):
-                solved = match_parameters(job.model, first.model, classes)
+                solved = match_size(job.model, first.model, classes)
                 job = self.job(**own, **flags, dim=solved.embed_dim, heads=solved.num_heads)
             rates = centre / 2, centre, centre * 2
             yield Entry(name, flags["scale"], job, self.seeds or self.budget.seeds, rates, method)

@@ -8,7 +8,10 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from uvit.models.attenfeed import AttenFeed, AttenFeedAfter, UnifiedBlock
-from uvit.system.errors import require
+from uvit.models.block_arguments import make_block
+from uvit.models.dropout import set_dropout
+from uvit.models.initialisation import Init, initialise, recording_defaults
+from uvit.system.errors import require, require_choice
 
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "uvit": {"block_fn": UnifiedBlock},
@@ -33,11 +36,33 @@ def require_vision_transformer(model: nn.Module) -> None:
 
 
 class Transformer(VisionTransformer):
-    """A VisionTransformer of one of our architectures. `pre_logits` gives the toy head and initialisation."""
+    """A VisionTransformer of one of our architectures, or of a user's block. `create_model` explains the keywords."""
 
-    def __init__(self, arch: str = "uvit", pre_logits: bool = False, norm_eps: float = 1e-6, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        arch: str = "uvit",
+        pre_logits: bool = False,
+        norm_eps: float = 1e-6,
+        init: Init | None = None,
+        dropout: float | None = None,
+        strict: bool = False,
+        **kwargs: Any,
+    ) -> None:
         require_trusted(arch, is_named="block_fn" in kwargs)
-        super().__init__(**{"norm_layer": partial(LayerNorm, eps=norm_eps), **ARCHITECTURES.get(arch, {}), **kwargs})
+        require_choice("init", init or "fan_in", ["fan_in"])
+        kwargs = {"norm_layer": partial(LayerNorm, eps=norm_eps), **ARCHITECTURES.get(arch, {}), **kwargs}
+        if arch not in ARCHITECTURES:
+            kwargs["block_fn"] = partial(make_block, arch, kwargs["block_fn"], kwargs["depth"], strict)
+        if dropout is not None:
+            kwargs["proj_drop_rate"] = dropout
+        if (init or arch not in ARCHITECTURES) and not kwargs.get("weight_init"):
+            with recording_defaults():
+                super().__init__(**kwargs | {"weight_init": "skip"})
+            initialise(self, init)
+        else:
+            super().__init__(**kwargs)
+        if dropout is not None:
+            set_dropout(self, dropout)
         self.tanh_head = pre_logits
         if pre_logits:
             self.reset_classifier(self.num_classes)

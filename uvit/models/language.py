@@ -10,14 +10,14 @@ from uvit.system.errors import UvitError, require
 class LanguageModel(nn.Module):
     """Maps (B, T) characters to (B, T, characters) logits. As in GPT-2, the head shares the embedding's weights."""
 
-    def __init__(self, blocks: nn.Module, embed_dim: int, context: int, num_classes: int) -> None:
+    def __init__(self, blocks: nn.Module, embed_dim: int, context: int, num_classes: int, dropout: float) -> None:
         super().__init__()
         self.embed_dim = embed_dim
         self.context = context
         self.grad_checkpointing = False
         self.embedding = nn.Parameter(0.02 * torch.randn(num_classes, embed_dim))
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, context, embed_dim))
-        self.pos_drop = nn.Dropout(0.0)
+        self.pos_drop = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(blocks.children())
         self.norm = nn.LayerNorm(embed_dim, eps=1e-6)
 

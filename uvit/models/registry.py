@@ -1,13 +1,13 @@
 """`create_model`, and the names under which timm finds our models."""
 
-import inspect
 from typing import Any
 
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
-from timm.models.vision_transformer import Block, checkpoint_filter_fn
+from timm.models.vision_transformer import checkpoint_filter_fn
 
 from uvit.models.architectures import ARCHITECTURES, Transformer
+from uvit.models.initialisation import Init
 from uvit.models.user_blocks import import_block
 from uvit.system.errors import require, require_within
 
@@ -62,21 +62,22 @@ def create_model(
     patch_size: int = 4,
     num_classes: int = 10,
     pre_logits: bool = False,
+    init: Init | None = None,
+    dropout: float | None = None,
     **kwargs: Any,
 ) -> Transformer:
     """Build "uvit", "xvit", "vit", a control, or "module:Block". Other keywords are timm's VisionTransformer's.
 
     `pre_logits=True` makes a toy model: a Linear-tanh-Linear head, and std 0.02 for every layer and token.
+    `init="fan_in"` gives the Linear layers inside the blocks a std of 1/sqrt(fan_in). `dropout` falls on the embedded
+    tokens and on each branch's output.
     """
     shape = {"depth": depth, "num_heads": num_heads, "embed_dim": embed_dim, "patch_size": patch_size}
     check_shape(**shape, img_size=img_size, mlp_ratio=kwargs.get("mlp_ratio", 4))
     if arch not in ARCHITECTURES:
-        block = kwargs["block_fn"] = import_block(arch)[1]
-        takes_it = issubclass(block, Block) or "qk_norm" in inspect.signature(block).parameters
-        require(takes_it or not kwargs.get("qk_norm"), f"{arch} needs a qk_norm argument to be trained with QK-norm")
-    return _BUILDERS[ANY_SHAPE](
-        arch=arch, img_size=img_size, num_classes=num_classes, pre_logits=pre_logits, **shape, **kwargs
-    )
+        kwargs |= {"block_fn": import_block(arch)[1], "strict": True}
+    kwargs |= {"pre_logits": pre_logits, "init": init, "dropout": dropout}
+    return _BUILDERS[ANY_SHAPE](arch=arch, img_size=img_size, num_classes=num_classes, **shape, **kwargs)
 
 
 def check_shape(depth: int, num_heads: int, embed_dim: int, img_size: Any, patch_size: int, mlp_ratio: float) -> None:

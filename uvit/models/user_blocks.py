@@ -11,15 +11,47 @@ from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.util import cache_from_source, find_spec, resolve_name
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from uvit.models.architectures import ARCHITECTURES
 from uvit.system.errors import UvitError, require
 
 # Records name these by version.
 LIBRARIES = ("uvit", "timm", "torch", "torchvision", "__main__", *sys.stdlib_module_names)
-_imported: dict[str, tuple[str, type[nn.Module]]] = {}
+_imported: dict[tuple[str, str], tuple[str, type[nn.Module]]] = {}
+# Raise it when a change in how blocks are built alters their results: every job of a user's block becomes a new one.
+REVISION = b"2"
+
+
+class BlockName(NamedTuple):
+    module: str
+    block: str
+    arguments: dict[str, Any]
+
+    def __str__(self) -> str:
+        """One spelling for each block, whatever the order and spacing of its arguments."""
+        arguments = ", ".join(f"{name}={value!r}" for name, value in sorted(self.arguments.items()))
+        return f"{self.module}:{self.block}" + (f"({arguments})" if arguments else "")
+
+
+def parse_name(arch: str) -> BlockName:
+    """Read `module:Class` or `module:Class(name=literal, ...)`. Nothing in it is evaluated."""
+    named = re.fullmatch(r"(\w+(?:\.\w+)*):(\w+)(\(.*\))?", arch, re.DOTALL)
+    if named is None or named[1] == "__main__":
+        raise UvitError(f"arch is {arch!r}; valid values are uvit, xvit, vit, vit-gelu, uvit-after and module:Class")
+    advice = f"The arguments in {arch!r} must be keywords with numbers, strings, booleans, None, or tuples or lists"
+    try:
+        call: Any = ast.parse(f"block{named[3] or '()'}", mode="eval").body
+        is_plain = isinstance(call.func, ast.Name) and not call.args and all(each.arg for each in call.keywords)
+        arguments = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+    except (SyntaxError, ValueError, TypeError, AttributeError) as error:
+        raise UvitError(advice) from error
+    # A set has no fixed spelling.
+    require(is_plain and not any(isinstance(node, ast.Set) for node in ast.walk(call)), advice)
+    require(len(arguments) == len(call.keywords), f"{arch!r} repeats an argument")
+    require(not {"dim", "num_heads"} & set(arguments), f"Set the width and heads of {arch} with --dim and --heads")
+    return BlockName(named[1], named[2], arguments)
 
 
 def _file(module: str) -> Path | None:
@@ -60,20 +92,18 @@ def _own_files(module: str) -> dict[str, Path]:
 
 def import_block(arch: str) -> tuple[str, type[nn.Module]]:
     """The hash of the block's source, and its class. The module is installed, or lies in the current folder."""
-    named = re.fullmatch(r"(\w+(?:\.\w+)*):(\w+)", arch)
-    if named is None or named[1] == "__main__":
-        raise UvitError(f"arch is {arch!r}; the valid values are {', '.join(ARCHITECTURES)} and module:Class")
+    module, name, _ = parse_name(arch)
     try:
         importlib.invalidate_caches()
-        files = _own_files(named[1])
+        files = _own_files(module)
         require(files, f"Could not import {arch}: no such module is installed or lies in {os.getcwd()}")
         sources = (path.read_bytes().replace(b"\r\n", b"\n") for _, path in sorted(files.items()))
-        digest = hashlib.sha256(b"\0".join(sources)).hexdigest()
-        if _imported.get(arch, [None])[0] != digest:
-            _imported[arch] = digest, getattr(_import_afresh(named[1], files), named[2])
+        digest = hashlib.sha256(b"\0".join([REVISION, *sources])).hexdigest()
+        if _imported.get((module, name), [None])[0] != digest:
+            _imported[module, name] = digest, getattr(_import_afresh(module, files), name)
     except (ImportError, AttributeError, SyntaxError) as error:
         raise UvitError(f"Could not import {arch}, installed or from {os.getcwd()}: {error}") from error
-    block = _imported[arch][1]
+    block = _imported[module, name][1]
     require(isinstance(block, type) and issubclass(block, nn.Module), f"{arch} is not a subclass of torch.nn.Module")
     return digest, block
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import set_seed
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from uvit.analysis.attention import largest_logit
@@ -11,7 +12,7 @@ from uvit.analysis.rank import head_moments, rank_of_spectrum, spectrum_from_mom
 from uvit.data.feed import Feed
 from uvit.data.splits import Data
 from uvit.data.text import Text
-from uvit.models.spec import count_parameters
+from uvit.models.spec import count_parameters, trial
 from uvit.models.weights import WEIGHTS_FILE, save_model
 from uvit.runs.job import Job
 from uvit.system.resources import require_memory
@@ -33,8 +34,13 @@ def prepare(job: Job, data: Data | Text, machine: Machine) -> Trainer:
     if spec.depth * spec.embed_dim**2 * spec.mlp_ratio > 1e7:
         copies = 4 if machine.device.type == "cpu" else 1  # gradients and moments lie on the device
         require_memory(4 * copies * count_parameters(spec, classes), f"The model {spec.shape}", "Choose a smaller one.")
-    torch.manual_seed(job.seed)
-    model = spec.build(classes, drop_path_rate=recipe.drop_path)
+    if spec.source and not trial(spec, classes).has_dropout and recipe.dropout:
+        machine.say(
+            f"{spec.arch} has no dropout, while the recipe gives other blocks {recipe.dropout:g}. "
+            "Take `proj_drop` in its __init__, and apply nn.Dropout(proj_drop) to what it adds to its input."
+        )
+    set_seed(job.seed)
+    model = spec.build(classes, recipe.dropout, drop_path_rate=recipe.drop_path)
     if isinstance(data, Text):
         model.require_causal()
         return Trainer(model, Characters(data, recipe, spec.tokens, machine.device), recipe, job.seed, machine)
@@ -89,6 +95,7 @@ def pretrain(job: Job, data: Data | Text, machine: Machine, checkpoints: Checkpo
     trainer: Any = prepare(job, data, machine)
     found = fit(job.id, trainer, checkpoints)
     model = trainer.model
+    found["details"]["parameters"] = count_parameters(job.model, len(data.classes))
     if not (job.model and machine.is_main and found["status"] == "done"):
         return found
     if isinstance(data, Text):

@@ -11,6 +11,7 @@ from uvit.data.augment import Augmentation
 from uvit.data.catalogue import CATALOGUE
 from uvit.data.feed import Batch, Feed, share_of
 from uvit.data.splits import Data, Split
+from uvit.models.dropout import set_dropout
 from uvit.runs.job import Job
 from uvit.runs.sweep import select, sweep, validation_score
 from uvit.runs.train import fit
@@ -60,6 +61,7 @@ def _fine_tuning(job: Any, backbone: Any, data: Data, held_out: Data, machine: M
     def new_model() -> torch.nn.Module:
         model = copy.deepcopy(backbone)
         model.reset_classifier(len(data.classes))
+        set_dropout(model, job.recipe.dropout)
         return model
 
     feeds = (feed_for(backbone, part, machine, job.recipe.augmentation) for part in (held_out, data))

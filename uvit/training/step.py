@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from uvit.data.feed import Batch
 from uvit.data.randomness import Stream, random_bits
@@ -19,15 +19,6 @@ from uvit.training.machine import Machine
 from uvit.training.optimizers import make_optimizer
 from uvit.training.recipes import Recipe
 from uvit.training.tasks import Task
-
-# timm's names for the embedded tokens and the two residual branches. `mlp.drop1` would regularise ViT alone.
-DROPOUT_PLACES = ("pos_drop", "proj_drop", "drop2")
-
-
-def set_dropout(model: nn.Module, rate: float) -> None:
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Dropout) and name.endswith(DROPOUT_PLACES) and not name.startswith("head"):
-            module.p = rate
 
 
 def batch_parts(batch_size: int, rank: int, ranks: int, micro_batch: int) -> list[np.ndarray]:
@@ -51,7 +42,6 @@ class Trainer:
         self.parts = batch_parts(self.batch_size, machine.rank, machine.ranks, self.micro_batch)
         self.precision = machine.precision(recipe.precision)
 
-        set_dropout(model, recipe.dropout)
         model.grad_checkpointing = machine.runtime.grad_checkpointing
         self.model = model.to(machine.device)
         fast = cpu.speed_up(model, machine.hardware) if machine.device.type == "cpu" else model
