@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from uvit.data.catalogue import locate
-from uvit.data.masks import MASK_SETS
 from uvit.experiments import presets
 from uvit.experiments.presets import BUDGET_OF, BUDGETS, Budget
 from uvit.models.architectures import ARCHITECTURES
@@ -197,7 +196,7 @@ class TransferOptions(ScheduleOptions):
 @dataclass(frozen=True, kw_only=True)
 class SegmentOptions(Options):
     dataset: str | None = None
-    """imagenet_seg, voc or shapes."""
+    """imagenet_seg, voc, ecssd, shapes, or a folder of your own that holds images/ and masks/."""
     weights: str | None = None
     """A run's folder, a weights file or a hub name, in place of the budget's pre-trained model."""
     baseline: Literal["background", "blob", "untrained"] | None = None
@@ -205,9 +204,8 @@ class SegmentOptions(Options):
 
     def job(self, workspace: Workspace) -> Job:
         dataset, folder = self._located(workspace)
-        require_choice("dataset", dataset or "shapes", MASK_SETS)
         require(not (self.weights and self.baseline), "Give --weights or --baseline, not both")
-        budget = BUDGETS[self.budget or BUDGET_OF.get(dataset, "paper")]
+        budget = BUDGETS[self.budget or BUDGET_OF.get(dataset, "paper" if dataset in BUDGETS["paper"].mask_sets else "laptop")]
         parent: Any = self._backbone(budget, budget.attention_from, self.weights, workspace)
         if self.baseline:
             parent = parent.model if self.baseline == "untrained" else self.baseline

@@ -163,7 +163,7 @@ BUDGETS = {
             "finetune": Transfer(FINETUNE.with_epochs(3), (1e-3, 3e-3, 1e-2), extend=True, small_set_epochs=15),
         },
         attention_from="tiny_imagenet",
-        mask_sets=("voc",),
+        mask_sets=("voc", "ecssd"),
         text="shakespeare",
         sweep_centre=4e-3,  # the toy recipe's own learning rate is too low for models this narrow
         seeds=(0, 1, 2),

@@ -13,7 +13,7 @@ from uvit.data.feed import Batch, Feed, share_of
 from uvit.data.splits import Data, Split
 from uvit.models.dropout import set_dropout
 from uvit.runs.job import Job
-from uvit.runs.sweep import select, sweep, validation_score
+from uvit.runs.sweep import is_at_edge, select, sweep, validation_score
 from uvit.runs.train import fit
 from uvit.system.errors import require
 from uvit.training.checkpoints import Checkpoints
@@ -87,8 +87,8 @@ def transfer(job: Any, backbone: Any, data: Data, machine: Machine, checkpoints:
     grid = job.rates if len(job.rates) > 1 else ()
     extend = bool(job.extend)
     scores = sweep(grid, lambda rate: validation_score(attempt(f"lr{rate:g}", validation, rate)), extend)
-    best = (scores and select(scores)) or job.rates[0]
-    attempt("final", final, best).update(lr=best, lr_at_edge=bool(scores) and best in (min(scores), max(scores)))
+    best = select(scores) or job.rates[0]
+    attempt("final", final, best).update(lr=best, lr_at_edge=is_at_edge(scores))
     found = stages["final"]
     runs = {stage: each["run"] for stage, each in stages.items()}
     found["details"]["search"] = [{"lr": rate, "top1": score} for rate, score in sorted(scores.items())]
