@@ -25,6 +25,7 @@ dependencies:
   - pillow
   - platformdirs
   - psutil
+  - pyarrow
   - safetensors
   - scikit-learn
   - scipy

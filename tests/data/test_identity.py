@@ -1,14 +1,17 @@
 import errno
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from harness import class_folders, encoded, parquet, picture, pixels, put
 
 from uvit.data import digests
-from uvit.data.catalogue import locate, open_data
+from uvit.data.catalogue import CATALOGUE, locate, open_data
+from uvit.data.randomness import Stream, permutation
 from uvit.system.errors import MissingData, UvitError
 
 
@@ -102,3 +105,53 @@ def test_a_failing_disk_is_an_error_and_is_not_remembered_as_a_corrupt_image(tmp
         patch.setattr(Path, "read_bytes", failing)
         open_data("mine", tmp_path)
     assert len(open_data("mine", tmp_path).train) == 24
+
+
+def with_repeats(root, train, repeats):
+    class_folders(root, train=train)
+    for copy in range(repeats):
+        shutil.copy(root / f"train/blue/{3 * (copy % 8)}.png", root / f"train/blue/copy {copy}.png")
+    return open_data(root.name, root.parent)
+
+
+@pytest.mark.parametrize("name", ["mine", "cifar10"])
+@pytest.mark.parametrize("share", [0.1, 0.5])
+def test_the_copies_of_an_oversampled_image_stay_on_one_side_of_the_validation_split(tmp_path, name, share):
+    data = with_repeats(tmp_path / name, train=60, repeats=40)
+    divided = data.held_out(share)
+    kept, held = ({image.numpy().tobytes() for image in pixels(part)} for part in (divided.train, divided.test))
+    assert not kept & held and len(held) == 60 * share and len(divided.train) + len(divided.test) == 100
+
+
+def test_records_made_with_copies_on_both_sides_are_of_another_copy_of_the_data(tmp_path, monkeypatch):
+    facts = with_repeats(tmp_path / "mine", train=60, repeats=40).facts
+    monkeypatch.setattr("uvit.data.identity.FEW_REPEATS", 1)
+    assert fingerprint("mine", tmp_path) != facts["fingerprint"] and "formerly" not in facts
+
+
+def test_a_few_repeats_and_those_of_a_published_set_leave_the_split_as_it_is(tmp_path, monkeypatch):
+    monkeypatch.setitem(CATALOGUE, "svhn", replace(CATALOGUE["svhn"], train_images=100))
+    for data in (with_repeats(tmp_path / "mine", 299, repeats=1), with_repeats(tmp_path / "svhn", 60, repeats=40)):
+        order = permutation(Stream.HOLDOUT, size=len(data.train))
+        assert data.held_out(0.1).test.indices.tolist() == sorted(order[: len(order) // 10])
+
+
+def story(seed, length):
+    return "".join(np.random.default_rng(seed).choice(list("abcde \n"), length))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [f"{story(0, 9000)}{story(0, 9000)}Finis", story(0, 18000) + story(0, 500) + story(1, 1500)],
+    ids=["a book twice", "a chapter again"],
+)
+def test_text_that_ends_in_what_it_trains_on_is_refused(tmp_path, text):
+    put(tmp_path / "mine/input.txt", text)
+    with pytest.raises(UvitError, match="of the last tenth of mine is a copy"):
+        open_data("mine", tmp_path)
+
+
+def test_the_validation_part_of_a_text_may_not_be_a_copy_either(tmp_path):
+    put(tmp_path / "mine/input.txt", story(0, 9000) * 2 + story(1, 2000))
+    with pytest.raises(UvitError, match="100% of the validation part of mine is a copy"):
+        open_data("mine", tmp_path).held_out(0.1)

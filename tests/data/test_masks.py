@@ -5,6 +5,7 @@ from harness import asked, encoded, execute, picture, put
 from PIL import Image
 from sklearn.metrics import confusion_matrix
 
+from uvit.data.catalogue import open_data
 from uvit.data.masks import Masks
 from uvit.experiments.options import SegmentOptions
 from uvit.system.errors import MissingData, UvitError
@@ -73,6 +74,12 @@ def test_a_wrong_mask_is_refused_by_name(tmp_path, mask, name, message):
 def test_a_missing_mask_set_says_what_was_looked_for(tmp_path):
     with pytest.raises(MissingData, match="folders images and masks"):
         Masks("ecssd", tmp_path)
+
+
+def test_images_and_masks_are_not_taken_for_two_classes(tmp_path):
+    one_pair(tmp_path, encoded(grey(TRUTH)))
+    with pytest.raises(MissingData, match="holds images and masks, not classes"):
+        open_data("mine", tmp_path)
 
 
 def test_records_hold_each_images_scores_in_the_order_of_their_content(tmp_path):

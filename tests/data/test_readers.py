@@ -202,6 +202,8 @@ def official_release(name, pixels, serve):
         settings = {"meta": reader.meta | {"md5": md5(files[reader.meta["filename"]])}}
     for split in ("train", "test"):
         settings[f"{split}_list"] = [[file, md5(content)] for file, content in files.items() if file.startswith(split)]
+    if name == "stl10":  # listed, but neither here nor needed
+        settings["train_list"].append(["unlabeled_X.bin", md5(b"unread")])
     archive = archived(reader.base_folder, files)
     return reader, settings | {"url": serve(reader.filename, archive), "tgz_md5": md5(archive)}
 
@@ -284,7 +286,12 @@ def test_an_image_with_no_known_white_is_refused(values):
 
 @pytest.mark.parametrize(
     ("stray", "message"),
-    [("train/red/IMG 7.HEIC", "IMG 7.HEIC"), ("val/loose.png", "outside its class folders: loose.png")],
+    [
+        ("train/red/IMG 7.HEIC", "IMG 7.HEIC"),
+        ("val/loose.png", "outside its class folders: loose.png"),
+        ("train2/red/1.png", "train2 beside it"),
+        ("val_part_2/red/1.png", "val_part_2 beside it"),
+    ],
 )
 def test_no_image_is_left_out_in_silence(tmp_path, stray, message):
     put(class_folders(tmp_path / "mine") / stray, new_png())

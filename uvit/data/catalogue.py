@@ -117,7 +117,7 @@ def open_data(name: str, data_dir: Path) -> Data | Text:
             require(stored.test is not None, f"{folder} has the training images of {facts.title}, but no others")
             count = len(stored.classes)
             require(count <= facts.classes, f"{folder} has {count} classes, but {facts.title} has {facts.classes}")
-        data = identify(stored, name, folder, named=facts is None)
+        data = identify(stored, name, folder, named=facts is None, published_size=facts.train_images if facts else None)
     else:
         raise MissingData(_not_found(name, data_dir, facts))
     data.identity["official"] |= VERIFIED.get(data.identity["fingerprint"]) == name

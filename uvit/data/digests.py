@@ -16,7 +16,7 @@ from tqdm import tqdm
 from uvit.data.splits import Split
 from uvit.system import paths
 from uvit.system.errors import BadImage, UvitError, raising
-from uvit.system.resources import WORKER_START, available_cores
+from uvit.system.resources import available_cores, worker_context
 from uvit.system.storage import locked, write_atomically
 
 CHUNK = 500  # a set of this many images or fewer is simply read again
@@ -58,7 +58,7 @@ def _read(splits: list[Split]) -> Digests:
     for split in splits:
         starts = range(0, len(split), CHUNK)
         workers = min(available_cores(), len(starts) // 10) if split.state else 0
-        context = WORKER_START if workers else None
+        context = worker_context() if workers else None
         loader = DataLoader(_Chunks(split), None, sampler=starts, num_workers=workers, multiprocessing_context=context)
         chunks = list(raising(tqdm(loader, "Reading every image once", delay=10, leave=False, mininterval=5)))
         digests.append(np.frombuffer(b"".join(chunk for chunk, _ in chunks), "S16"))

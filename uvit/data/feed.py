@@ -22,7 +22,7 @@ from uvit.data.photo_augment import PHOTO_DRAWS, DeitAugment, crop_box
 from uvit.data.randomness import Stream, permutation, uniforms
 from uvit.data.splits import Data, Split
 from uvit.system.errors import UvitError, raising, require
-from uvit.system.resources import WORKER_START, require_memory
+from uvit.system.resources import require_memory, worker_context
 
 Batch = tuple[Tensor, Tensor]
 Statistics = tuple[Sequence[float], Sequence[float]]
@@ -109,7 +109,7 @@ class Feed:
         self.statistics = statistics or self._own_statistics()
         # One loader, whose workers last as long as the feed, serves every epoch and both splits.
         self.items: list[Item] = []
-        parallel = {"persistent_workers": True, "multiprocessing_context": WORKER_START} if workers else {}
+        parallel = {"persistent_workers": True, "multiprocessing_context": worker_context()} if workers else {}
         self.loader = DataLoader(
             _Decoding(data, settings, size, self.statistics),
             batch_size=None,

@@ -8,7 +8,7 @@ from pathlib import Path
 from uvit.data.images import images_among, is_hidden
 from uvit.data.label_files import plain, read_labels, read_rows
 from uvit.data.splits import FileSplit, Stored
-from uvit.system.errors import UvitError, require
+from uvit.system.errors import MissingData, UvitError, require
 
 TRAINING_NAMES = ("train", "2021_train")
 EVALUATION_NAMES = ("val", "valid", "validation", "2021_valid", "test")
@@ -71,6 +71,9 @@ def _flat_folder(root: Path, top: Path, classes: list[str] | None) -> tuple[File
 
 
 def _split(root: Path, top: Path, classes: list[str] | None = None) -> tuple[FileSplit, list[str]]:
+    further_part = re.compile(rf"(?i){root.name}[-_ ]*(part[-_ ]?)?\(?\d\d?\)?")
+    parts = list(filter(further_part.fullmatch, _subfolders(root.parent)))
+    require(not parts, f"{root} has {', '.join(parts)} beside it, which would be left out. Merge or move them.")
     if not _subfolders(root).keys() - (set() if "images" in (classes or ()) else {"images"}):
         return _flat_folder(root, top, classes)
     loose = images_among(os.listdir(root), root)
@@ -119,6 +122,8 @@ def read_undivided(top: Path) -> Stored | None:
     names = _subfolders(top)
     if len(names) < 2 or any(map(LIKE_A_SPLIT.fullmatch, names)):
         return None
+    if {"images", "masks"} <= names.keys():
+        raise MissingData(f"{top} holds images and masks, not classes. uvit/segment.py scores a model on those.")
     for name in names.values():
         inner = list(filter(LIKE_A_SPLIT.fullmatch, _subfolders(top / name)))
         require(not inner, f"{top / name} holds {', '.join(inner)}: the splits must lie above the classes")

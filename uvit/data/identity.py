@@ -15,9 +15,10 @@ from uvit.system.errors import require
 from uvit.system.storage import timestamp
 
 HELD_OUT = 0.1  # of each class, where a data set has no validation split
+FEW_REPEATS = 0.005  # of the training images; CIFAR-100 has 0.0003
 
 
-def identify(stored: Stored, name: str, folder: Path, named: bool) -> Data:
+def identify(stored: Stored, name: str, folder: Path, named: bool, published_size: int | None = None) -> Data:
     """Check a data set, fingerprint it, and put it in the order of its content. Class names count only if `named`."""
     splits = [stored.train] if stored.test is None else [stored.train, stored.test]
     digests, errors, former = read_digests(splits, folder)
@@ -46,11 +47,17 @@ def identify(stored: Stored, name: str, folder: Path, named: bool) -> Data:
         fingerprint.update(own[kept].tobytes() + labels[kept].astype("<i8").tobytes())
         parts.append(Subset(split, kept, torch.from_numpy(labels)))
 
-    # Format 1 knew a folder by its files' names and sizes, so its records count only if no file has changed since.
-    since = timestamp(max(split.modified for split in splits))
     identity = {"name": name, "fingerprint": fingerprint.hexdigest(), "layout": layout, "official": stored.official}
-    identity["formerly"] = {"fingerprint": former, "since": since}
     data = Data(classes, parts[0], parts[1], identity, tuple(order.tolist()), tuple(map(stored.train.name, corrupt)))
+    distinct, originals = np.unique(digests[0][parts[0].indices], return_inverse=True)
+    if len(originals) != published_size and len(distinct) < (1 - FEW_REPEATS) * len(originals):
+        # The validation split keeps the copies of an image together, or a sweep would reward memorising. Which
+        # images it holds is part of what a record was made on, so the fingerprint says so.
+        fingerprint.update(b"repeats kept together")
+        return replace(data, identity=identity | {"fingerprint": fingerprint.hexdigest()}, originals=originals)
+
+    # Format 1 knew a folder by its files' names and sizes, so its records count only if no file has changed since.
+    identity["formerly"] = {"fingerprint": former, "since": timestamp(max(split.modified for split in splits))}
     following = readable[np.searchsorted(readable, np.arange(len(stored.train))) % len(readable)]
     as_stored = Data(stored.classes, Subset(stored.train, following), splits[1], identity, tuple(range(len(classes))))
     return replace(data, as_stored=replace(as_stored, corrupt=data.corrupt))

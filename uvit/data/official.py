@@ -3,16 +3,25 @@
 from pathlib import Path
 
 from torchvision import datasets
+from torchvision.datasets.utils import check_integrity
 
 from uvit.data.splits import ArraySplit, Stored
 from uvit.system.errors import UvitError
+
+
+class LabelledSTL10(datasets.STL10):
+    def _check_integrity(self) -> bool:
+        """Of this split alone. torchvision's also hashes the 2.8 GB of unlabelled images, which we never read."""
+        files = [(name, md5) for name, md5 in self.train_list + self.test_list if name.startswith(self.split)]
+        return all(check_integrity(Path(self.root, self.base_folder, name), md5) for name, md5 in files)
+
 
 # torchvision's reader, and the file or folder that shows a copy is there.
 OFFICIAL = {
     "cifar10": (datasets.CIFAR10, "cifar-10-batches-py"),
     "cifar100": (datasets.CIFAR100, "cifar-100-python"),
     "svhn": (datasets.SVHN, "train_32x32.mat"),
-    "stl10": (datasets.STL10, "stl10_binary"),
+    "stl10": (LabelledSTL10, "stl10_binary"),
 }
 
 

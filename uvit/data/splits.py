@@ -135,6 +135,7 @@ class Data:
     class_order: tuple[int, ...] = ()  # where each class stands in the files
     corrupt: tuple[str, ...] = ()  # the training images that were left out
     as_stored: "Data | None" = None  # the order in which runs of format 1 saw it
+    originals: np.ndarray | None = None  # if many training images are repeats: which distinct image each one is
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -143,8 +144,10 @@ class Data:
 
     def held_out(self, share: float) -> "Data":
         """The training set alone, with `share` of it as the evaluation set. Every job gets the same division."""
-        order = permutation(Stream.HOLDOUT, size=len(self.train))
+        originals = np.arange(len(self.train)) if self.originals is None else self.originals
+        order = permutation(Stream.HOLDOUT, size=int(originals.max()) + 1)
         count = max(1, round(share * len(order)))
         require(count < len(order), f"Holding out {share:g} of {len(order)} images leaves none to train on")
-        kept, held = (Subset(self.train, np.sort(part)) for part in (order[count:], order[:count]))
-        return replace(self, train=kept, test=held)
+        is_held = np.isin(originals, order[:count])
+        kept, held = (Subset(self.train, np.flatnonzero(rows)) for rows in (~is_held, is_held))
+        return replace(self, train=kept, test=held, originals=None)

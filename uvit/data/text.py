@@ -14,6 +14,8 @@ from uvit.system.errors import require
 
 MAX_BYTES = 100_000_000
 MIN_CHARACTERS = 2000
+PASSAGE = 200  # characters: too many to be repeated by chance
+PASSAGES = 100  # that are looked for in the training text
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,19 @@ class Text:
     def held_out(self, share: float) -> "Text":
         """The training part alone, with `share` of its end as the evaluation set."""
         kept = int((1 - share) * len(self.train))
+        content = np.array(self.classes, "<U1")[self.train.numpy()].tobytes().decode("utf-32-le")
+        _refuse_leak(content[:kept], content[kept:], f"the validation part of {self.identity['name']}")
         return replace(self, train=self.train[:kept], test=self.train[kept:])
+
+
+def _refuse_leak(train: str, test: str, what: str) -> None:
+    starts = np.linspace(0, max(0, len(test) - PASSAGE), PASSAGES, dtype=int)
+    share = np.mean([test[start : start + PASSAGE] in train for start in starts])
+    require(
+        len(test) < PASSAGE / 2 or share <= 0.05,
+        f"About {share:.0%} of {what} is a copy of an earlier part of it, so a score on it would mean nothing. "
+        "Remove the repeats.",
+    )
 
 
 def read_characters(path: Path, encodings: tuple[str, ...] = ("utf-8", "cp1252")) -> str:
@@ -52,7 +66,7 @@ def as_text(name: str, content: str, official: bool = False) -> Text:
     characters, codes = np.unique(np.frombuffer(content.encode("utf-32-le"), np.uint32), return_inverse=True)
     fingerprint = hashlib.sha256(content.encode()).hexdigest()
     kept = int(0.9 * len(content))
-    require(content[kept:] not in content[:kept], f"The last tenth of {name} is a copy of an earlier part of it")
+    _refuse_leak(content[:kept], content[kept:], f"the last tenth of {name}")
     identity = {"name": name, "fingerprint": fingerprint, "layout": "text", "official": official}
     train, test = torch.from_numpy(codes.astype(np.int32)).tensor_split([kept])
     return Text([chr(code) for code in characters], train, test, identity)

@@ -1,7 +1,9 @@
 """This process's share of the machine's cores and memory."""
 
+import multiprocessing.util
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import joblib
@@ -9,9 +11,20 @@ import psutil
 
 from uvit.system.errors import require
 
-# A forked loader worker starts at once; a spawned one imports torch again.
-WORKER_START = "fork" if sys.platform == "linux" else None
+LONGEST_TMPDIR = 64  # bytes: a socket's path has at most 103, and multiprocessing adds 32
 CGROUPS = Path("/sys/fs/cgroup")
+
+
+def worker_context() -> str | None:
+    """A DataLoader's `multiprocessing_context`. A forked worker starts at once; a spawned one imports torch again."""
+    if os.name == "posix" and len(os.fsencode(usual := tempfile.gettempdir())) > LONGEST_TMPDIR:
+        # Workers hand tensors over through a socket. multiprocessing picks its folder once, for them too.
+        tempfile.tempdir = "/tmp"
+        try:
+            multiprocessing.util.get_temp_dir()
+        finally:
+            tempfile.tempdir = usual
+    return "fork" if sys.platform == "linux" else None
 
 
 def sharers() -> int:
