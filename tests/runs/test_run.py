@@ -36,6 +36,7 @@ from torchvision.transforms.v2 import functional as TF
 
 import uvit
 from uvit.data.catalogue import open_data
+from uvit.data.images import centre_square
 from uvit.experiments.options import SegmentOptions, TransferOptions
 from uvit.experiments.paper import PUBLIC_VIT
 from uvit.runs.job import Job
@@ -118,6 +119,27 @@ def test_the_sweep_never_sees_the_test_set(tmp_path, backbone, method):
         (root / "val" / old).rename(root / "val" / new)
     second = execute(job)
     assert first.details["search"] == second.details["search"] and first.metrics["top1"] > second.metrics["top1"]
+
+
+@pytest.mark.parametrize("method", ["probe", "finetune"])
+@pytest.mark.parametrize("kind", ["ours", "toy", "timm's"])
+def test_a_transfer_keeps_the_model_that_it_scored(tmp_path, backbone, method, kind):
+    if kind == "toy":
+        backbone = str(Workspace().results.weights(execute(tiny_job(dataset="shapes", epochs=1))))
+    elif kind == "timm's":
+        shape = {"depth": 1, "embed_dim": 24, "img_size": 32}
+        backbone = str(tmp_path / "theirs")
+        model = timm.create_model("deit_tiny_distilled_patch16_224", **shape)
+        timm.models._hub.save_for_hf(model, backbone, model_args=shape, safe_serialization=True)
+    root = class_folders(tmp_path / "data/mine", train=60, test=6)
+    options = {"budget": "demo", "dataset": "mine", "epochs": 2, "batch_size": 8, "img_size": 48, "rates": (3e-3,)}
+    record = execute(asked(TransferOptions, method=method, weights=backbone, **options))
+    model = uvit.load_model(Workspace().results.checked_weights(record))
+    config, files = model.pretrained_cfg, sorted(root.glob("val/*/*"))
+    images = [centre_square(TF.pil_to_tensor(Image.open(file)), 48, config["crop_pct"]) for file in files]
+    logits = model(TF.normalize(torch.stack(images) / 255, config["mean"], config["std"]))
+    labels = torch.tensor([config["label_names"].index(file.parent.name) for file in files])
+    assert F.cross_entropy(logits, labels).item() == pytest.approx(record.metrics["loss"], abs=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["toy", "large", "probe"])

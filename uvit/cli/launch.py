@@ -18,6 +18,7 @@ from uvit.runs.run import run
 from uvit.runs.summaries import announcement, difference, summary
 from uvit.runs.workspace import Workspace
 from uvit.system import paths
+from uvit.system.console import print_any_character
 from uvit.system.errors import OutOfTime, UvitError, require
 from uvit.training.machine import Machine, Runtime
 
@@ -40,6 +41,7 @@ class Launch(Runtime):
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    print_any_character()
     gc.freeze()  # or the collector keeps searching torch's objects: a second at exit
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:

@@ -205,7 +205,9 @@ class SegmentOptions(Options):
     def job(self, workspace: Workspace) -> Job:
         dataset, folder = self._located(workspace)
         require(not (self.weights and self.baseline), "Give --weights or --baseline, not both")
-        budget = BUDGETS[self.budget or BUDGET_OF.get(dataset, "paper" if dataset in BUDGETS["paper"].mask_sets else "laptop")]
+        budget = BUDGETS[
+            self.budget or BUDGET_OF.get(dataset, "paper" if dataset in BUDGETS["paper"].mask_sets else "laptop")
+        ]
         parent: Any = self._backbone(budget, budget.attention_from, self.weights, workspace)
         if self.baseline:
             parent = parent.model if self.baseline == "untrained" else self.baseline

@@ -4,7 +4,7 @@ import torch
 from timm.models import checkpoint
 from torch import Tensor, nn
 
-from uvit.system.errors import UvitError, require
+from uvit.system.errors import require
 
 
 class LanguageModel(nn.Module):
@@ -31,13 +31,15 @@ class LanguageModel(nn.Module):
     @torch.no_grad()
     def require_causal(self) -> None:
         """A block that ignored `is_causal` would read the answer, and win."""
-        text = torch.zeros(2, self.context, dtype=torch.long, device=self.embedding.device)
-        text[1, 1:] = 1
-        try:
-            first, second = self.eval()(text)[:, 0]
-        except TypeError as error:
-            raise UvitError(f"On text, a block's forward must take is_causal=True ({error})") from error
-        require(torch.allclose(first, second, atol=1e-5), "This block lets a position see later ones despite is_causal")
+        generator = torch.Generator().manual_seed(0)
+        characters = len(self.embedding)
+        text = torch.randint(characters, (self.context,), generator=generator)
+        other = (text + torch.randint(1, max(2, characters), text.shape, generator=generator)) % characters
+        # Row t is the text up to position t, and differs from it everywhere after.
+        is_kept = torch.ones(self.context, self.context, dtype=torch.bool).tril()
+        logits = self.eval()(torch.where(is_kept, text, other).to(self.embedding.device)).cpu()
+        change = (logits - logits[-1]).abs().amax(-1)[is_kept].max()
+        require(change < 1e-4, "This block lets a position see later ones despite is_causal, so it has no score")
 
     @torch.no_grad()
     def sample(self, start: list[int], length: int, temperature: float = 0.8) -> list[int]:

@@ -54,7 +54,7 @@ class ModelSpec:
     def build(self, num_classes: int, dropout: float = 0.0, **kwargs: Any) -> Any:
         unchanged = self.source is None or self.source == import_block(self.arch)[0]
         require(unchanged, f"The source of {self.arch} has changed since this job was asked for. Ask for it again.")
-        arguments = self.arguments() | kwargs | {"dropout": dropout}
+        arguments: dict[str, Any] = self.arguments() | kwargs | {"dropout": dropout}
         if context := arguments.pop("context", None):
             return LanguageModel(create_model(**arguments).blocks, self.embed_dim, context, num_classes, dropout)
         return create_model(**arguments, num_classes=num_classes)

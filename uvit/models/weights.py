@@ -14,7 +14,7 @@ from uvit.models.architectures import ARCHITECTURES, require_trusted
 from uvit.models.registry import ANY_SHAPE
 from uvit.models.spec import ModelSpec
 from uvit.models.transformers_format import timm_config, timm_tensors
-from uvit.models.user_blocks import import_block
+from uvit.models.user_blocks import import_block, parse_name
 from uvit.system.errors import UvitError, require
 from uvit.system.storage import write_atomically
 
@@ -24,14 +24,32 @@ WEIGHTS_FILE = "model.safetensors"
 def save_model(model: Any, spec: ModelSpec, classes: list[str], preprocessing: dict[str, Any], folder: Path) -> None:
     config = {"num_classes": len(classes), "label_names": classes, "model_args": spec.arguments()}
     if not spec.context:
-        config["architecture"] = ANY_SHAPE
-        config["pretrained_cfg"] = {
-            **preprocessing,
-            "input_size": [3, spec.img_size, spec.img_size],
-            "fixed_input_size": True,
-            "first_conv": "patch_embed.proj",
-            "classifier": "head.fc2" if spec.pre_logits else "head",
-        }
+        config |= {"architecture": ANY_SHAPE, "pretrained_cfg": _pretrained_cfg(model, preprocessing)}
+    _write(model, config, folder)
+
+
+def save_transferred(model: Any, classes: list[str], preprocessing: dict[str, Any], folder: Path) -> None:
+    """Save a model from `load_model` that has since been given a new head, and perhaps another input size."""
+    arguments = model.model_args | {"img_size": model.patch_embed.img_size[0]}
+    if "pre_logits" in arguments:
+        arguments["pre_logits"] = model.tanh_head
+    arguments.pop("num_classes", None)
+    config = {"num_classes": len(classes), "label_names": classes, "model_args": arguments}
+    config |= {"architecture": model.architecture, "pretrained_cfg": _pretrained_cfg(model, preprocessing)}
+    _write(model, config, folder)
+
+
+def _pretrained_cfg(model: Any, preprocessing: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **preprocessing,
+        "input_size": [3, *model.patch_embed.img_size],
+        "fixed_input_size": True,
+        "first_conv": "patch_embed.proj",
+        "classifier": "head.fc2" if getattr(model, "tanh_head", False) else "head",
+    }
+
+
+def _write(model: Any, config: dict[str, Any], folder: Path) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
     write_atomically(folder / "config.json", json.dumps(config, indent=1).encode())
     # The weights file holds the configuration too, so that it can travel alone.
@@ -77,6 +95,7 @@ def load_model(source: str | Path, arch: str | None = None) -> Any:
             config, tensors = timm_config(config, preprocessor), timm_tensors(tensors)
         model = _build(config, arch)
         model.load_state_dict(tensors)
+        model.architecture, model.model_args = config.get("architecture"), config.get("model_args", {})
     except (OSError, json.JSONDecodeError, KeyError, RuntimeError, TypeError, AttributeError) as error:
         raise UvitError(f"Could not load the model in {source}: {error}") from error
     return model.eval()
@@ -85,6 +104,8 @@ def load_model(source: str | Path, arch: str | None = None) -> Any:
 def _build(config: dict[str, Any], arch: str | None) -> Any:
     arguments = dict(config.get("model_args", {}))
     stored = arguments.get("arch")
+    if arch and arch not in ARCHITECTURES:  # a block's class is enough: its arguments are stored
+        arch = stored if stored and stored.partition("(")[0] == arch else str(parse_name(arch))
     require(arch in (None, stored), f"These weights are of {stored or 'another model'}, not of {arch}")
     if stored is not None:
         require_trusted(stored, is_named=stored == arch)

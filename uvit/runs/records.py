@@ -7,6 +7,7 @@ import re
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from uvit.models.weights import WEIGHTS_FILE, embedded_config
@@ -55,15 +56,22 @@ class Record:
 
     @property
     def failed(self) -> bool:
-        """Whether training diverged or stalled: its loss in mid-run was above an earlier epoch's, or never fell."""
+        """Whether training diverged or stalled.
+
+        A stalled run scores nearer to chance than to 100%, and its loss either never fell, or rose in mid-run above
+        an earlier epoch's and did not end well below that.
+        """
         if self.status != "done":
             return True
         if self.job["kind"] != "train" or len(self.history) < 3:
             return False
+        chance = 100 / self.data["classes"]
+        if self.metrics["top1"] > (chance + 100) / 2:
+            return False
         losses = [math.inf if epoch["loss"] is None else epoch["loss"] for epoch in self.history]
         third = len(losses) // 3
-        early, middle = losses[:third], losses[third:-third]
-        return sum(middle) / len(middle) > min(early) or losses[-1] > 0.99 * losses[0]
+        early, middle = min(losses[:third]), fmean(losses[third:-third])
+        return losses[-1] > 0.99 * losses[0] or (middle > early and losses[-1] > 0.9 * early)
 
 
 def is_same_copy(fingerprint: str, written: str, facts: Facts) -> bool:
@@ -157,10 +165,10 @@ class Results:
     def checked_weights(self, record: Record) -> Path:
         if (path := self.weights(record)) is None:
             raise UvitError(f"{record.id} diverged, so it has no weights")
-        shape = {name: value for name, value in record.job["model"].items() if name != "source"}
         if expected := record.details.get("weights_sha256"):
             genuine = file_hash(path) == expected
         else:  # format 1 kept no hash
+            shape = {name: value for name, value in record.job["model"].items() if name != "source"}
             genuine = embedded_config(path).get("model_args") == shape
         require(genuine, f"{path} is not the file that {record.name} wrote. Restore it, or delete it to train again.")
         return path

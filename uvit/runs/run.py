@@ -149,8 +149,10 @@ def _work(
         machine.set_threads(_flops_of_a_step(job.spec, job.recipe.batch_size if job.recipe else 64))
     if job.model:
         found = pretrain(job, data, machine, checkpoints, results.run_folder(name))
+    elif job.recipe:
+        found = transfer(job, model, data, machine, checkpoints, results.run_folder(name))
     else:
-        found = transfer(job, model, data, machine, checkpoints) if job.recipe else analyse(job, model, data, machine)
+        found = analyse(job, model, data, machine)
 
     if machine.is_main:
         record = Record(id=job.id, name=name, job=describe(job), data=own, parent=parent, **found)

@@ -27,6 +27,13 @@ LOGIT_EXAMPLES = 32  # the first of the evaluation set
 SAMPLE_CHARACTERS = 300
 
 
+def _require_causal(spec: Any, model: Any, machine: Machine) -> None:
+    if spec.source:
+        machine.use_tf32(False)  # its rounding could pass for a leak
+        model.require_causal()
+        machine.use_tf32(True)
+
+
 def prepare(job: Job, data: Data | Text, machine: Machine) -> Trainer:
     spec, recipe = job.model, job.recipe
     classes = len(data.classes)
@@ -42,7 +49,7 @@ def prepare(job: Job, data: Data | Text, machine: Machine) -> Trainer:
     set_seed(job.seed)
     model = spec.build(classes, recipe.dropout, drop_path_rate=recipe.drop_path)
     if isinstance(data, Text):
-        model.require_causal()
+        _require_causal(spec, model, machine)
         return Trainer(model, Characters(data, recipe, spec.tokens, machine.device), recipe, job.seed, machine)
     statistics = (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD) if recipe.normalisation == "imagenet" else None
     feed = Feed(data, recipe.augmentation, spec.img_size or 0, statistics, machine.device, machine.workers)
@@ -91,11 +98,32 @@ def fit(name: str, trainer: Trainer, checkpoints: Checkpoints) -> dict[str, Any]
     return {"status": status, "metrics": metrics, "history": progress.history, "details": details, "run": run}
 
 
+def classifiers(model: Any) -> tuple[Any, ...]:
+    found = model.get_classifier()
+    return found if isinstance(found, tuple) else (found,)  # a distilled ViT has two
+
+
+def restore_class_order(model: Any, data: Data) -> list[str]:
+    """Number the model's classes as the data's files do, for saving. Returns their names in that order."""
+    stored = torch.tensor(data.class_order).argsort()
+    for classifier in classifiers(model):
+        for parameter in classifier.parameters():
+            parameter.data = parameter.data[stored]
+    return [data.classes[index] for index in stored]
+
+
+def preprocessing(feed: Feed) -> dict[str, Any]:
+    mean, std = feed.statistics
+    return {"mean": mean, "std": std, "crop_pct": feed.settings.crop_pct, "interpolation": feed.settings.interpolation}
+
+
 def pretrain(job: Job, data: Data | Text, machine: Machine, checkpoints: Checkpoints, folder: Path) -> dict[str, Any]:
     trainer: Any = prepare(job, data, machine)
     found = fit(job.id, trainer, checkpoints)
     model = trainer.model
     found["details"]["parameters"] = count_parameters(job.model, len(data.classes))
+    if isinstance(data, Text) and found["status"] == "done":
+        _require_causal(job.model, model, machine)  # again, since a gate that started at zero may have opened
     if not (job.model and machine.is_main and found["status"] == "done"):
         return found
     if isinstance(data, Text):
@@ -103,12 +131,7 @@ def pretrain(job: Job, data: Data | Text, machine: Machine, checkpoints: Checkpo
         found["details"]["sample"] = "".join(data.classes[code] for code in sample)
         save_model(model, job.model, data.classes, {}, folder)
     else:
-        stored = torch.tensor(data.class_order).argsort()  # the weights number the classes as the files do
-        for parameter in model.get_classifier().parameters():
-            parameter.data = parameter.data[stored]
-        settings = trainer.recipe.augmentation
-        mean, std = trainer.task.feed.statistics
-        view = {"mean": mean, "std": std, "crop_pct": settings.crop_pct, "interpolation": settings.interpolation}
-        save_model(model, job.model, [data.classes[index] for index in stored], view, folder)
+        classes = restore_class_order(model, data)
+        save_model(model, job.model, classes, preprocessing(trainer.task.feed), folder)
     found["details"]["weights_sha256"] = file_hash(folder / WEIGHTS_FILE)
     return found

@@ -1,8 +1,8 @@
 """A linear probe or full fine-tuning, with the learning rate picked on a validation split."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,10 +12,12 @@ from uvit.data.catalogue import CATALOGUE
 from uvit.data.feed import Batch, Feed, share_of
 from uvit.data.splits import Data, Split
 from uvit.models.dropout import set_dropout
-from uvit.runs.job import Job
+from uvit.models.registry import create_model
+from uvit.models.weights import WEIGHTS_FILE, save_transferred
 from uvit.runs.sweep import is_at_edge, select, sweep, validation_score
-from uvit.runs.train import fit
+from uvit.runs.train import classifiers, fit, preprocessing, restore_class_order
 from uvit.system.errors import require
+from uvit.system.storage import file_hash
 from uvit.training.checkpoints import Checkpoints
 from uvit.training.machine import Machine
 from uvit.training.step import Trainer
@@ -43,57 +45,95 @@ def _features(model: Any, feed: Feed, split: Split, machine: Machine) -> Batch:
     return machine.sum(features).to(machine.device), split.labels.to(machine.device)
 
 
-def _probing(job: Job, backbone: Any, data: Data, held_out: Any, machine: Machine) -> tuple[Callable, Task, Task]:
-    feed = feed_for(backbone.to(machine.device), data, machine)
-    train, test = (_features(backbone, feed, split, machine) for split in (data.train, data.test))
-    kept, held = ((train[0][part.indices], train[1][part.indices]) for part in (held_out.train, held_out.test))
+class _Probe:
+    """A linear head on frozen features."""
 
-    def new_model() -> torch.nn.Module:
-        head = torch.nn.Linear(backbone.embed_dim, len(data.classes))
+    def __init__(self, job: Any, backbone: Any, data: Data, held_out: Any, machine: Machine) -> None:
+        self.backbone = backbone.to(machine.device)
+        self.classes = len(data.classes)
+        self.feed = feed_for(backbone, data, machine)
+        train, test = (_features(backbone, self.feed, split, machine) for split in (data.train, data.test))
+        kept, held = ((train[0][part.indices], train[1][part.indices]) for part in (held_out.train, held_out.test))
+        self.validation, self.final = Features(kept, held), Features(train, test)
+
+    def new_model(self) -> torch.nn.Module:
+        head = torch.nn.Linear(self.backbone.embed_dim, self.classes)
         for parameter in head.parameters():
             torch.nn.init.zeros_(parameter)
         return head
 
-    return new_model, Features(kept, held), Features(train, test)
+    @torch.no_grad()
+    def whole_model(self, head: Any) -> torch.nn.Module:
+        """The backbone with `head`, into which the standardisation of the features is folded."""
+        self.backbone.tanh_head = False
+        self.backbone.reset_classifier(self.classes)
+        weight = head.weight / self.final.std
+        for classifier in classifiers(self.backbone):
+            classifier.load_state_dict({"weight": weight, "bias": head.bias - weight @ self.final.mean})
+        return self.backbone
 
 
-def _fine_tuning(job: Any, backbone: Any, data: Data, held_out: Data, machine: Machine) -> tuple[Callable, Task, Task]:
-    def new_model() -> torch.nn.Module:
-        model = copy.deepcopy(backbone)
-        model.reset_classifier(len(data.classes))
-        set_dropout(model, job.recipe.dropout)
+class _FineTuning:
+    def __init__(self, job: Any, backbone: Any, data: Data, held_out: Data, machine: Machine) -> None:
+        self.backbone = with_dropout(backbone, job.recipe.dropout)
+        self.classes = len(data.classes)
+        feeds = (feed_for(backbone, part, machine, job.recipe.augmentation) for part in (held_out, data))
+        self.validation, self.final = (Images(feed, job.recipe, backbone.patch_embed.num_patches + 1) for feed in feeds)
+        self.feed = self.final.feed
+
+    def new_model(self) -> torch.nn.Module:
+        model = copy.deepcopy(self.backbone)
+        model.reset_classifier(self.classes)
         return model
 
-    feeds = (feed_for(backbone, part, machine, job.recipe.augmentation) for part in (held_out, data))
-    validation, final = (Images(feed, job.recipe, backbone.patch_embed.num_patches + 1) for feed in feeds)
-    return new_model, validation, final
+    def whole_model(self, model: Any) -> torch.nn.Module:
+        return model
 
 
-def transfer(job: Any, backbone: Any, data: Data, machine: Machine, checkpoints: Checkpoints) -> dict[str, Any]:
+def with_dropout(backbone: Any, rate: float) -> Any:
+    if rate and ":" in backbone.model_args.get("arch", ""):  # a user's block is told the rate when it is made
+        arguments = backbone.model_args | {"img_size": backbone.patch_embed.img_size[0], "dropout": rate}
+        backbone.blocks, trained = create_model(**arguments).blocks, backbone.blocks
+        backbone.blocks.load_state_dict(trained.state_dict())
+    set_dropout(backbone, rate)
+    return backbone
+
+
+def transfer(
+    job: Any, backbone: Any, data: Data, machine: Machine, checkpoints: Checkpoints, folder: Path
+) -> dict[str, Any]:
+    """Returns those parts of a record, and keeps the model in `folder`."""
     if job.img_size and job.img_size != backbone.patch_embed.img_size[0]:
         patch = backbone.patch_embed.patch_size[0]
         require(job.img_size % patch == 0, f"{job.img_size} px is not a multiple of the patch size {patch}")
         backbone.set_input_size((job.img_size, job.img_size))  # resamples the position embeddings
-    method = _probing if job.kind == "probe" else _fine_tuning
-    new_model, validation, final = method(job, backbone, data, data.held_out(job.holdout), machine)
+    method = (_Probe if job.kind == "probe" else _FineTuning)(job, backbone, data, data.held_out(job.holdout), machine)
     stages: dict[str, dict[str, Any]] = {}
 
-    def attempt(stage: str, task: Task, rate: float) -> dict[str, Any]:
+    def attempt(stage: str, task: Task, rate: float) -> torch.nn.Module:
         torch.manual_seed(job.seed)
-        trainer = Trainer(new_model(), task, replace(job.recipe, lr=rate), job.seed, machine)
+        trainer = Trainer(method.new_model(), task, replace(job.recipe, lr=rate), job.seed, machine)
         stages[stage] = fit(f"{job.id}-{stage}", trainer, replace(checkpoints, folder=checkpoints.folder / stage))
-        return stages[stage]["metrics"]
+        return trainer.model
+
+    def score(rate: float) -> float:
+        attempt(stage := f"lr{rate:g}", method.validation, rate)
+        return validation_score(stages[stage]["metrics"])
 
     grid = job.rates if len(job.rates) > 1 else ()
-    extend = bool(job.extend)
-    scores = sweep(grid, lambda rate: validation_score(attempt(f"lr{rate:g}", validation, rate)), extend)
+    scores = sweep(grid, score, bool(job.extend))
     best = select(scores) or job.rates[0]
-    attempt("final", final, best).update(lr=best, lr_at_edge=is_at_edge(scores))
+    trained = attempt("final", method.final, best)
     found = stages["final"]
+    found["metrics"].update(lr=best, lr_at_edge=is_at_edge(scores))
     runs = {stage: each["run"] for stage, each in stages.items()}
     found["details"]["search"] = [{"lr": rate, "top1": score} for rate, score in sorted(scores.items())]
     found["run"] = found["run"] | {
         "seconds": round(sum(run["seconds"] for run in runs.values()), 1),
         "launches": [{"stage": stage, **launch} for stage, run in runs.items() for launch in run["launches"]],
     }
+    if machine.is_main and found["status"] == "done":
+        model = method.whole_model(trained)
+        save_transferred(model, restore_class_order(model, data), preprocessing(method.feed), folder)
+        found["details"]["weights_sha256"] = file_hash(folder / WEIGHTS_FILE)
     return found

@@ -67,6 +67,7 @@ class Features(Task):
 
     def __init__(self, train: Batch, test: Batch) -> None:
         mean, std = train[0].mean(0), train[0].std(0).nan_to_num() + 1e-6
+        self.mean, self.std = mean, std
         self.train, self.test = (((features - mean) / std, labels) for features, labels in (train, test))
         self.examples = len(train[1])
 
