@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from uvit.cli.compare import compare
+from uvit.cli.inference import evaluate, predict
 from uvit.cli.launch import FLAG_STYLE, plain_errors
 from uvit.cli.planning import Plan, Schedule
 from uvit.data.official import read_official
@@ -105,7 +106,9 @@ def download(
     print(f"{len(data.train):,} training and {len(data.test):,} test images are in {paths.shown(folder)}")
 
 
+COMMANDS = {command.__name__: command for command in (plan, run, compare, reproduce, evaluate, predict, download)}
+
+
 def main() -> None:
     with plain_errors():
-        subcommands = {function.__name__: function for function in (plan, run, compare, reproduce, download)}
-        tyro.extras.subcommand_cli_from_dict(subcommands, config=FLAG_STYLE)
+        tyro.extras.subcommand_cli_from_dict(COMMANDS, config=FLAG_STYLE)

@@ -18,7 +18,7 @@ IMAGE_FIELDS = ("image", "img", *(extension[1:] for extension in EXTENSIONS))  #
 
 def _members_by_sample(archive: tarfile.TarFile) -> list[dict[str, tarfile.TarInfo]]:
     """A sample's members share their name up to its first dot; what follows that names the field."""
-    samples = []
+    samples: list[dict[str, tarfile.TarInfo]] = []
     latest: dict[tuple[Path, str], dict[str, tarfile.TarInfo]] = {}
     for member in archive:
         path = Path(member.name)

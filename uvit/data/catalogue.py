@@ -10,9 +10,9 @@ from uvit.data.folders import TRAINING_NAMES, read_folders, read_undivided
 from uvit.data.identity import identify
 from uvit.data.official import OFFICIAL, read_official
 from uvit.data.shards import read_shards
-from uvit.data.splits import Data, Stored
+from uvit.data.splits import Data, Split, Stored
 from uvit.data.text import Text, as_text, read_text
-from uvit.system.errors import MissingData, require
+from uvit.system.errors import MissingData, UvitError, require
 
 
 @dataclass(frozen=True)
@@ -122,6 +122,19 @@ def open_data(name: str, data_dir: Path) -> Data | Text:
         raise MissingData(_not_found(name, data_dir, facts))
     data.identity["official"] |= VERIFIED.get(data.identity["fingerprint"]) == name
     return data
+
+
+def evaluation_set(name: str, data_dir: Path, whole: bool = False) -> tuple[Split, list[str]]:
+    """The images that a training on `name` is scored on, and their classes. No training image is read if they are
+    stored apart. If they are not, `whole` gives every image in place of the tenth that is held out."""
+    if found := _find(name, data_dir):
+        stored = found[0]
+        if stored.test is not None or whole:
+            return stored.train if stored.test is None else stored.test, stored.classes
+    data = open_data(name, data_dir)
+    if isinstance(data, Text):
+        raise UvitError(f"{name} is text, and this needs images")
+    return data.test, data.classes
 
 
 def _not_found(name: str, data_dir: Path, facts: Facts | None) -> str:

@@ -72,6 +72,11 @@ def decode(source: Path | bytes, name: str, crop: Crop | None = None, upright: b
         raise BadImage(f"{name} cannot be read: {str(error).splitlines()[0]}") from error
 
 
+def from_pil(image: Image.Image) -> Tensor:
+    """What `decode` would make of its file."""
+    return torch.from_numpy(np.array(_to_rgb(ImageOps.exif_transpose(image)))).permute(2, 0, 1)
+
+
 def _jpeg_part(image: Any, content: bytes, crop: Crop) -> Image.Image:
     """Decodes no more than a crop needs: no rows below it, and no more detail than its final size can hold."""
     top, left, height, width = crop.box(image.height, image.width)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from bs4 import UnicodeDammit
 from torch import Tensor
 
 from uvit.system.errors import require
@@ -50,6 +49,8 @@ def _refuse_leak(train: str, test: str, what: str) -> None:
 
 def read_characters(path: Path, encodings: tuple[str, ...] = ("utf-8", "cp1252")) -> str:
     """A text file, in the encoding of its byte-order mark or else the first of `encodings` that fits. Never a guess."""
+    from bs4 import UnicodeDammit  # slow to import
+
     require(content := path.read_bytes(), f"{path} is empty")
     decoded = UnicodeDammit(content, user_encodings=encodings)
     text = decoded.unicode_markup or ""

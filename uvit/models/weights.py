@@ -15,10 +15,24 @@ from uvit.models.registry import ANY_SHAPE
 from uvit.models.spec import ModelSpec
 from uvit.models.transformers_format import timm_config, timm_tensors
 from uvit.models.user_blocks import import_block, parse_name
+from uvit.system import paths
 from uvit.system.errors import UvitError, require
 from uvit.system.storage import write_atomically
 
 WEIGHTS_FILE = "model.safetensors"
+# The weights in results/weights/, each named after its record.
+SHORT_NAMES = {
+    "xvit-cifar10": "train-xvit-6x4x128-cifar10-s0-ab38237172.982c0750",
+    "uvit-cifar10": "train-uvit-6x4x128-cifar10-s0-1868e2b435.982c0750",
+    "vit-small-cifar100": "train-vit-6x4x24-cifar100-s0-b2c79a7235.52b49d35",
+    "uvit-small-cifar100": "train-uvit-6x4x40-cifar100-s0-aa3f1da1b3.52b49d35",
+    "vit-base-cifar100": "train-vit-6x4x48-cifar100-s0-43d823dc28.52b49d35",
+    "uvit-base-cifar100": "train-uvit-6x4x80-cifar100-s0-ab2e51ec04.52b49d35",
+    "vit-large-cifar100": "train-vit-6x4x96-cifar100-s0-af1cf72fb7.52b49d35",
+    "uvit-large-cifar100": "train-uvit-6x4x160-cifar100-s0-4fcc9e260b.52b49d35",
+    "vit-base-tiny_imagenet": "train-vit-6x4x48-tiny_imagenet-s0-c46ab02d09.c9f5f0e0",
+    "uvit-base-tiny_imagenet": "train-uvit-6x4x80-tiny_imagenet-s0-7b62a5b14d.c9f5f0e0",
+}
 
 
 def save_model(model: Any, spec: ModelSpec, classes: list[str], preprocessing: dict[str, Any], folder: Path) -> None:
@@ -63,7 +77,12 @@ def find_file(source: str | Path, name: str = WEIGHTS_FILE) -> Path:
         return path if name == WEIGHTS_FILE else path.with_name(name)
     if path.is_dir():
         return path / name
+    if str(source) in SHORT_NAMES:
+        path = paths.home() / "results/weights" / f"{SHORT_NAMES[str(source)]}.safetensors"
+        require(path.is_file(), f"{source} comes with a clone of the repository, and is not at {path}")
+        return find_file(path, name)
     missing = f"{source} is not a run's folder, a weights file or a model on the Hugging Face hub"
+    require(len(path.parts) > 1 or path.suffix, f"{missing}, nor one of ours: {', '.join(SHORT_NAMES)}")
     require(len(path.parts) == 2 and not path.parent.exists() and path.suffix != ".safetensors", missing)
     try:
         return Path(hf_hub_download(str(source), name))
@@ -81,7 +100,7 @@ def embedded_config(file: Path) -> dict[str, Any]:
 
 
 def load_model(source: str | Path, arch: str | None = None) -> Any:
-    """Load a run's folder, a weights file, or a public ViT by its hub name: strictly, and in evaluation mode.
+    """Load a run's folder, a weights file, one of `SHORT_NAMES` or a hub's ViT: strictly, and in evaluation mode.
 
     The model's `pretrained_cfg` holds its preprocessing and class names. No code is imported on a file's word: a
     model made of your own block loads only if you name the block, as in `arch="my_module:Block"`.
@@ -96,6 +115,7 @@ def load_model(source: str | Path, arch: str | None = None) -> Any:
         model = _build(config, arch)
         model.load_state_dict(tensors)
         model.architecture, model.model_args = config.get("architecture"), config.get("model_args", {})
+        model._model_args = dict(model.model_args)  # where timm's save_for_hf looks for the shape
     except (OSError, json.JSONDecodeError, KeyError, RuntimeError, TypeError, AttributeError) as error:
         raise UvitError(f"Could not load the model in {source}: {error}") from error
     return model.eval()

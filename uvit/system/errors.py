@@ -5,7 +5,9 @@ from typing import Any
 
 
 class UvitError(ValueError):
-    pass
+    def _render_traceback_(self) -> list[str]:
+        """Jupyter shows this in place of a traceback."""
+        return [f"error: {self}"]
 
 
 class MissingData(UvitError):
