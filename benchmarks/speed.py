@@ -23,12 +23,12 @@ import timm
 import torch
 import tyro
 
+from uvit.cli.flags import PretrainOptions
 from uvit.data.catalogue import open_data
 from uvit.data.feed import Feed
 from uvit.data.photo_augment import PHOTO_DRAWS
 from uvit.data.randomness import uniforms
 from uvit.data.splits import Data, FileSplit
-from uvit.experiments.options import PretrainOptions
 from uvit.models.spec import count_macs
 from uvit.runs.train import prepare
 from uvit.runs.workspace import Workspace

@@ -15,8 +15,8 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from uvit.cli.flags import PretrainOptions
 from uvit.data.catalogue import open_data
-from uvit.experiments.options import PretrainOptions
 from uvit.experiments.paper import entries
 from uvit.experiments.presets import BUDGETS
 from uvit.experiments.selection import Selection

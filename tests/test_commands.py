@@ -10,7 +10,7 @@ import sys
 import papermill
 import pytest
 import tyro
-from harness import PHOTOS, ROOT, class_folders, encoded, examples, flags, picture, put
+from harness import PHOTOS, ROOT, class_folders, encoded, examples, flags, picture, put, two_ranks
 
 import uvit
 from uvit import pretrain, segment, transfer
@@ -18,15 +18,10 @@ from uvit.cli import commands as cli
 from uvit.cli import launch
 from uvit.cli.launch import FLAG_STYLE
 from uvit.cli.planning import Plan
-from uvit.experiments.options import PretrainOptions, SegmentOptions, TransferOptions
 from uvit.report import parameters
 from uvit.runs.workspace import Workspace
 
-SCRIPTS = {
-    "pretrain": (pretrain, PretrainOptions),
-    "transfer": (transfer, TransferOptions),
-    "segment": (segment, SegmentOptions),
-}
+SCRIPTS = {"pretrain": pretrain, "transfer": transfer, "segment": segment}
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 
 
@@ -37,7 +32,7 @@ def typed(monkeypatch, capsys):
     def run(program, *arguments):
         monkeypatch.setattr(sys, "argv", [program, *map(str, arguments)])
         try:
-            cli.main() if program == "uvit" else launch.run_script(SCRIPTS[program][0].main)
+            cli.main() if program == "uvit" else launch.run_script(SCRIPTS[program].main)
         except SystemExit as stop:
             return f"{capsys.readouterr().out}exit: {stop.code}"
         return capsys.readouterr().out
@@ -50,13 +45,25 @@ def test_each_printed_command_asks_for_its_own_job(typed, budget):
     lines, workspace = typed("uvit", "plan", "--budget", budget, "--seeds", 1, "--commands").splitlines(), Workspace()
     jobs = Plan(cli.Choice(budget=budget, seeds=(1,)).entries(workspace), workspace, strict=True).left
     for line, job in list(zip(lines, jobs, strict=True))[::5]:
-        words = shlex.split(line)
-        if words[0] == "uvit":
-            choice = tyro.cli(cli.Choice, args=words[2:], config=FLAG_STYLE)
-            assert list(Plan(choice.entries(workspace), workspace, ids=choice.job).known) == [job]
-        else:
-            options = SCRIPTS[re.search("pretrain|transfer|segment", line)[0]][1]
-            assert tyro.cli(options, args=words[words.index("--budget") :], config=FLAG_STYLE).job(workspace) == job
+        launcher, words = shlex.split(line)[:5], shlex.split(line)[5:]
+        assert launcher == ["accelerate", "launch", "-m", "uvit.cli", "run"]
+        choice = tyro.cli(cli.Choice, args=words, config=FLAG_STYLE)
+        assert list(Plan(choice.entries(workspace), workspace, ids=choice.job).known) == [job]
+
+
+def test_a_printed_command_runs_as_typed_and_on_two_ranks(tmp_path, typed):
+    first, second, *_ = typed("uvit", "plan", "table2", "--seeds", 3, "--commands").splitlines()
+    stopped = subprocess.run(f"{first} --max-minutes 0", shell=True, capture_output=True, text=True, cwd=ROOT)
+    assert "The same command goes on" in stopped.stdout, stopped.stderr
+    assert "resuming at step 1" in typed("uvit", *shlex.split(first)[4:])
+    two_ranks(tmp_path, *shlex.split(second)[4:], script="uvit.cli")
+    records = [Workspace().results.records(line.split()[-1]) for line in (first, second)]
+    assert [record.run["processes"] for (record,) in records] == [1, 2]
+
+
+def test_the_estimate_is_timed_with_the_users_threads(typed, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert "3 threads each" in typed("uvit", "run", "rates", "--dry-run")
 
 
 def test_records_of_another_copy_do_not_count_as_done(tmp_path, typed):
@@ -85,9 +92,9 @@ def test_an_experiment_refuses_the_other_kind_of_data_before_it_trains(tmp_path,
 
 
 def test_naming_images_for_every_experiment_leaves_out_those_on_text(typed):
-    assert " sums " in typed("uvit", "plan")
+    assert "-sums-" in typed("uvit", "plan")
     output = typed("uvit", "plan", "--datasets", "shapes")
-    assert "jobs to run" in output and " sums " not in output
+    assert "jobs to run" in output and "-sums-" not in output
 
 
 def test_a_language_model_is_refused_where_images_are_needed(tmp_path, typed):
@@ -163,6 +170,9 @@ def test_the_shell_examples_run_up_to_their_first_step(as_a_reader, typed, monke
             given = dict(zip(words[3::3], words[4::3], strict=True))
             assert given.keys() <= papermill.inspect_notebook(str(ROOT / words[0])).keys()
             parameters.selection(given)
+        elif words[:1] == ["launch"] and "uvit.cli" in words:
+            output = typed("uvit", *words[words.index("uvit.cli") + 1 :], "--max-minutes", 0)
+            assert "exit: error" not in output or "'imagenet1k' was not found" in output, output
         elif program == "accelerate":
             script = next(word for word in words if word.endswith(".py"))
             output = typed(script[5:-3], *words[words.index(script) + 1 :], "--max-minutes", 0)

@@ -1,14 +1,12 @@
 """`accelerate launch uvit/pretrain.py`"""
 
-import shlex
 from typing import Any
 
 from tqdm import tqdm
 
+from uvit.cli.flags import PretrainOptions
 from uvit.cli.launch import Launch, run_and_tell, run_script
-from uvit.experiments.options import PretrainOptions
 from uvit.experiments.presets import BUDGETS
-from uvit.experiments.shell import launcher
 from uvit.runs.estimates import seconds_for_an_example
 from uvit.runs.job import describe
 from uvit.runs.summaries import announcement
@@ -32,7 +30,7 @@ def main(options: PretrainOptions, launch: Launch, dry_run: bool = False) -> Non
     if job.budget == "demo":
         real = "--budget paper --arch uvit --scale base --dataset imagenet1k --data-dir DIR"
         Machine(launch).say(
-            f"\n{BUDGETS['demo'].caveat} The paper's run is\n  {shlex.join(launcher('pretrain'))} {real}"
+            f"\n{BUDGETS['demo'].caveat} The paper's run is\n  accelerate launch -m uvit.pretrain {real}"
         )
 
 

@@ -1,7 +1,7 @@
 """`accelerate launch uvit/segment.py`"""
 
+from uvit.cli.flags import SegmentOptions
 from uvit.cli.launch import Launch, run_and_tell, run_script
-from uvit.experiments.options import SegmentOptions
 
 
 def main(options: SegmentOptions, launch: Launch) -> None:

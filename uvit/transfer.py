@@ -1,7 +1,7 @@
 """`accelerate launch uvit/transfer.py`"""
 
+from uvit.cli.flags import TransferOptions
 from uvit.cli.launch import Launch, run_and_tell, run_script
-from uvit.experiments.options import TransferOptions
 
 
 def main(options: TransferOptions, launch: Launch) -> None:

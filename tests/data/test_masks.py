@@ -5,9 +5,9 @@ from harness import asked, encoded, execute, picture, put
 from PIL import Image
 from sklearn.metrics import confusion_matrix
 
+from uvit.cli.flags import SegmentOptions
 from uvit.data.catalogue import open_data
 from uvit.data.masks import Masks
-from uvit.experiments.options import SegmentOptions
 from uvit.system.errors import MissingData, UvitError
 
 TRUTH = np.tri(20, 24, dtype=np.uint8)

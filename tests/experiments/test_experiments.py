@@ -4,18 +4,21 @@ from dataclasses import replace
 import pytest
 from harness import ROOT, asked, class_folders, runs_of, tiny_job
 
+from uvit.cli.flags import SegmentOptions, TransferOptions
 from uvit.experiments.committed import publish
-from uvit.experiments.options import SegmentOptions, TransferOptions
 from uvit.experiments.paper import EXPERIMENTS, PUBLIC_VIT, entries
 from uvit.experiments.presets import BUDGETS
 from uvit.experiments.selection import Selection
 from uvit.models.spec import count_parameters
 from uvit.report import parts_of
 from uvit.report.runs import collect
+from uvit.runs.comparison import known_jobs
 from uvit.runs.job import describe
 from uvit.runs.records import Results, read_record
 from uvit.runs.workspace import Workspace
 from uvit.system.errors import UvitError
+
+THREE_HEADS = "train-vit-6x3x57-"  # the ViT of FFN ratio 2, before matching kept the number of heads
 
 
 def test_ids_stay_where_they_are():
@@ -50,6 +53,33 @@ def test_a_setting_makes_another_job_and_a_preset_does_not():
     assert len({tiny_job(**change).id for change in changes}) == len(changes)
     spelt_out = {"depth": 6, "heads": 4, "dim": 128, "dataset": "cifar10", "recipe": "toy", "optimizer": "adamw"}
     assert asked(**spelt_out, epochs=200).id == asked(budget="paper", dataset="cifar10").id
+
+
+def test_each_flag_of_the_recipe_reaches_the_job():
+    flags = {"optimizer": "muon", "split_qkv": True, "decay_on": "matrices", "clip_norm": 2, "min_lr": 0, "mixup": 0.3}
+    job = asked(dataset="cifar10", init="fan_in", cutmix=0.5, **flags)
+    plain = asked(dataset="cifar10")
+    mixed = replace(plain.recipe.augmentation, mixup=0.3, cutmix=0.5)
+    changed = {"optimizer": "muon", "split_qkv": True, "decay_all": False, "clip_norm": 2, "min_lr": 0}
+    assert job.recipe == replace(plain.recipe, augmentation=mixed, **changed)
+    assert job.model == replace(plain.model, init="fan_in")
+    assert asked(dataset="cifar10", clip_norm=0, decay_on="all", mixup=0) == plain and asked(clip_norm=0) != asked()
+    with pytest.raises(UvitError, match="is text, so mixup"):
+        asked(dataset="sums", mixup=1)
+
+
+def test_any_field_of_the_recipe_can_be_set_for_a_whole_comparison():
+    chosen = Selection(BUDGETS["demo"], Workspace(), archs=("vit", "uvit"), changes={"label_smoothing": 0.2})
+    jobs = known_jobs(entries("compare", chosen), lambda job: None)
+    assert len(jobs) == 6 and {job.recipe.label_smoothing for job in jobs} == {0.2}
+    with pytest.raises(UvitError, match="label_smothing"):
+        entries("compare", replace(chosen, changes={"label_smothing": 0.2}))
+
+
+def test_the_study_of_qk_norm_turns_it_off_on_text_too():
+    listed = entries("qk_norm", Selection(BUDGETS["demo"], Workspace(), scales=("base",), datasets=("sums",)))
+    found = {(entry.method, entry.job.model.qk_norm) for entry in listed}
+    assert found == {("Without QK-norm", None), ("With QK-norm", True)}
 
 
 @pytest.mark.parametrize(
@@ -105,6 +135,7 @@ def test_a_path_asks_for_the_same_job_as_a_name(tmp_path):
         {"img_size": 100_000},
         {"mlp_ratio": 0},
         {"epochs": 0},
+        {"mixup": -1},
         {"lr": float("nan")},
     ],
 )
@@ -138,7 +169,9 @@ def test_every_committed_record_is_shown_by_an_experiment_and_names_its_code():
                 shown |= {record.name, (record.parent or {}).get("name")}
     for path in Results(ROOT / "results").paths():
         if path.parent.name == "records":
-            assert path.stem in shown and read_record(path).run["commit"], path.name
+            assert (path.stem in shown or path.stem.startswith(THREE_HEADS)) and read_record(path).run["commit"], (
+                path.name
+            )
 
 
 def test_the_manual_gives_the_fingerprints_of_the_committed_records_images():

@@ -7,7 +7,7 @@ import torch
 from harness import asked, examples, execute, put, tiny_job
 
 import uvit
-from uvit.experiments.options import SegmentOptions
+from uvit.cli.flags import SegmentOptions
 from uvit.runs.workspace import Workspace
 from uvit.system.errors import UvitError
 

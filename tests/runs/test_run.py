@@ -35,9 +35,9 @@ from threadpoolctl import threadpool_limits
 from torchvision.transforms.v2 import functional as TF
 
 import uvit
+from uvit.cli.flags import SegmentOptions, TransferOptions
 from uvit.data.catalogue import open_data
 from uvit.data.images import centre_square
-from uvit.experiments.options import SegmentOptions, TransferOptions
 from uvit.experiments.paper import PUBLIC_VIT
 from uvit.runs.job import Job
 from uvit.runs.records import read_record

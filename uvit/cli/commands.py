@@ -11,9 +11,8 @@ from uvit.cli.inference import evaluate, predict
 from uvit.cli.launch import FLAG_STYLE, plain_errors
 from uvit.cli.planning import Plan, Schedule
 from uvit.data.official import read_official
-from uvit.experiments.options import BudgetName, Scale
 from uvit.experiments.paper import EXPERIMENTS, ON_TEXT, entries
-from uvit.experiments.presets import BUDGETS
+from uvit.experiments.presets import BUDGETS, BudgetName, Scale
 from uvit.experiments.selection import Selection
 from uvit.runs.comparison import Entry
 from uvit.runs.workspace import Workspace
@@ -51,7 +50,8 @@ def plan(choice: Choice, data_dir: Path | None = None, results_dir: Path | None 
     """
     workspace = Workspace(data_dir, results_dir)
     found = Plan(choice.entries(workspace), workspace, strict=commands or data_dir is not None, ids=choice.job)
-    (found.print_commands if commands else found.print_jobs)({"data_dir": data_dir, "results_dir": results_dir})
+    flags = {"scale": choice.scale, "datasets": choice.datasets, "seeds": choice.seeds}
+    (found.print_commands if commands else found.print_jobs)(flags | {"data_dir": data_dir, "results_dir": results_dir})
 
 
 def run(choice: Choice, schedule: Schedule) -> None:

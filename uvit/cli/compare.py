@@ -7,9 +7,8 @@ import tyro
 
 from uvit.cli.planning import Plan, Schedule
 from uvit.data.catalogue import BUNDLED
-from uvit.experiments.options import BudgetName, Scale
 from uvit.experiments.paper import entries
-from uvit.experiments.presets import BUDGETS
+from uvit.experiments.presets import BUDGETS, BudgetName, Scale
 from uvit.experiments.selection import Selection
 from uvit.system import paths
 from uvit.system.errors import require

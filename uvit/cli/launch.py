@@ -14,6 +14,7 @@ import tyro
 
 from uvit.experiments.committed import publish
 from uvit.runs.job import Job
+from uvit.runs.records import Record
 from uvit.runs.run import run
 from uvit.runs.summaries import announcement, difference, summary
 from uvit.runs.workspace import Workspace
@@ -66,6 +67,12 @@ def run_script(main: Any) -> None:
 
 
 def run_and_tell(job: Job, workspace: Workspace, launch: Launch) -> None:
+    record = run_here(job, workspace, launch)
+    require(record.status == "done", f"{job.id} diverged: its loss stayed non-finite. Try a lower --lr.")
+
+
+def run_here(job: Job, workspace: Workspace, launch: Launch) -> Record:
+    """Run a job in this process, together with the other ranks of its launch, and say what came of it."""
     machine = Machine(launch)
     results = workspace.results
     machine.say(announcement(job, workspace))
@@ -86,4 +93,4 @@ def run_and_tell(job: Job, workspace: Workspace, launch: Launch) -> None:
     machine.say(f"Record: {paths.shown(results.paths(record.name + '.json')[0])}")
     if results.weights(record):
         machine.say(f"Weights: {paths.shown(results.checked_weights(record))}")
-    require(record.status == "done", f"{job.id} diverged: its loss stayed non-finite. Try a lower --lr.")
+    return record

@@ -1,9 +1,11 @@
 """What is left of some experiments, what it will cost, and running it."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
-from uvit.cli.launch import Launch
+from uvit.cli.launch import Launch, run_here
 from uvit.experiments.committed import jobs_of
 from uvit.experiments.shell import command
 from uvit.runs.comparison import Entry
@@ -67,18 +69,18 @@ class Plan:
             words.append(f"{cost:.1e} FLOPs")
         print(", ".join(words) + ".", flush=True)
 
-    def print_commands(self, folders: dict[str, Path | None]) -> None:
+    def print_commands(self, flags: dict[str, Any]) -> None:
         for job, experiment in self.left.items():
-            print(command(job, experiment, folders))
+            print(command(job, experiment, flags))
 
-    def print_jobs(self, folders: dict[str, Path | None]) -> None:
+    def print_jobs(self, flags: dict[str, Any]) -> None:
         for job, experiment in self.known.items():
             record = self._find(job)
             cost = flops(job, self.workspace)
             begun = any(self.workspace.results.work_folder(job).rglob("step-*.safetensors"))
             state = record.status if record else "partial" if begun else "missing"
             print(f"{state:8} {f'{cost:.1e} FLOPs' if cost else 'not costed':>14}  {job.id}")
-            print(f"    {command(job, experiment, folders)}")
+            print(f"    {command(job, experiment, flags)}")
         self._print_total()
 
     def print_hours(self, schedule: Schedule) -> None:
@@ -86,11 +88,16 @@ class Plan:
         if jobs := [*self.left.items(), *self.later.items()]:
             places = slots([job for job, _ in jobs], schedule, schedule.processes, schedule.jobs_per_gpu)[: len(jobs)]
             devices = len(places) if places[0] is None else len(set(places))
-            machine = Machine(replace(schedule, threads=schedule.threads or max(1, available_cores() // devices)))
+            machine = Machine(schedule)
+            machine.cores = max(1, available_cores() // devices)
+            machine.set_threads()
+            # With more threads than their share of the cores, jobs take turns.
+            at_once = min(devices, max(1, available_cores() / machine.threads)) if places[0] is None else devices
+            threads = f", {machine.threads} threads each" if places[0] is None and machine.threads > 1 else ""
             stopwatch = Stopwatch(self.workspace, machine)
-            print(f"On {machine.hardware}, {len(places)} jobs at a time, without the time to decode images:")
+            print(f"On {machine.hardware}, {len(places)} jobs at a time{threads}, without the time to decode images:")
             for name in dict.fromkeys(name for _, name in jobs):
-                hours = sum(stopwatch.seconds(job) for job, owner in jobs if owner == name) / devices / 3600
+                hours = sum(stopwatch.seconds(job) for job, owner in jobs if owner == name) / at_once / 3600
                 duration = f"{hours:,.1f} hours" if hours >= 1 else f"{max(1, round(60 * hours))} min"
                 print(f"  {name}: about {duration}", flush=True)
         self._print_total()
@@ -101,10 +108,23 @@ class Plan:
         listed = [entry for each in self.experiments.values() for entry in each]
         is_a_typo = schedule.data_dir and not workspace.data_dir.is_dir() and self._absent()
         require(not is_a_typo, f"The data folder {workspace.data_dir} was not found. It should hold {is_a_typo}.")
+
+        def wanted() -> list[Job]:
+            return self._chosen(jobs_of(listed, workspace))
+
+        is_one_job = len(self.ids) == 1 and [job.id for job in self.known] == [*self.ids]
+        if is_one_job or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            self._run_in_turn(wanted, schedule)
+            return True
         print(f"Already recorded: {len(self.known) - len(self.left)} of {len(self.known)} jobs.", flush=True)
         places = schedule.processes, schedule.jobs_per_gpu
-        finished = run_all(
-            lambda: self._chosen(jobs_of(listed, workspace)), workspace, schedule, *places, schedule.rerun
-        )
+        finished = run_all(wanted, workspace, schedule, *places, schedule.rerun)
         print("All done." if finished else "Out of time. Everything is saved, and the same command goes on.")
         return finished
+
+    def _run_in_turn(self, wanted: Callable[[], list[Job]], schedule: Schedule) -> None:
+        """Each job on all the processes of this launch, as a script would run it."""
+        done: set[Job] = set()
+        while waiting := [job for job in wanted() if job not in done]:
+            run_here(waiting[0], self.workspace, schedule)
+            done.add(waiting[0])

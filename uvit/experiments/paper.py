@@ -1,47 +1,54 @@
 """The models and jobs behind each of the paper's tables and figures, at each budget."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
 
 from uvit.experiments import studies
-from uvit.experiments.options import SegmentOptions, TransferOptions
-from uvit.experiments.presets import SCALES
+from uvit.experiments.configurations import segmentation, toy_training, transfer
+from uvit.experiments.presets import SCALES, Shape
 from uvit.experiments.selection import NAMES, PAIR, TOY_PAIR, Selection
 from uvit.runs.comparison import Entry
-from uvit.runs.job import Job, Kind
+from uvit.runs.job import External, Job, Kind
 from uvit.system.errors import require, require_choice
 
 PUBLIC_VIT = "google/vit-base-patch16-224"
 
 
-def _toy_table(table: str, chosen: Selection) -> Iterator[Entry]:
-    budget = chosen.budget
-    for dataset in chosen.datasets or getattr(budget, table):
-        recipe = "toy" if budget.table2_recipe == "toy" and dataset not in budget.table2 + budget.table6 else None
-        for (depth, heads, dim), arch in product(budget.toy_shapes, TOY_PAIR):
-            job = chosen.job(arch=arch, depth=depth, heads=heads, dim=dim, dataset=dataset, recipe=recipe)
-            yield chosen.entry(arch, job.model.shape, job)
+def _toy_table(datasets: Sequence[str], shapes: Sequence[Shape], chosen: Selection) -> Iterator[Entry]:
+    for dataset, shape, arch in product(chosen.datasets or datasets, shapes, TOY_PAIR):
+        job = toy_training(chosen.budget, chosen.data(dataset), arch, shape)
+        yield chosen.entry(arch, "x".join(map(str, shape)), job)
+
+
+def _table2(chosen: Selection) -> Iterator[Entry]:
+    return _toy_table(chosen.budget.table2, chosen.budget.toy_shapes, chosen)
+
+
+def _table6(chosen: Selection) -> Iterator[Entry]:
+    return _toy_table(chosen.budget.table6, chosen.budget.toy_shapes, chosen)
 
 
 def _table3(chosen: Selection) -> Iterator[Entry]:
-    for dataset in chosen.datasets or chosen.budget.mask_sets:
-        scored = partial(chosen.job, SegmentOptions, dataset=dataset)
+    budget = chosen.budget
+    for masks in chosen.datasets or budget.mask_sets:
+        scored = partial(segmentation, budget, masks, workspace=chosen.workspace)
         for scale, arch in chosen.pairs():
-            yield chosen.entry(arch, scale, scored(arch=arch, scale=scale))
+            yield chosen.entry(arch, scale, scored(chosen.job(arch, budget.attention_from, scale)))
         for arch in PAIR:
-            yield Entry(f"Untrained {NAMES[arch]}", "baseline", scored(arch=arch, baseline="untrained"))
-        yield Entry("All background", "baseline", scored(baseline="background"))
-        yield Entry("Centred blob", "baseline", scored(baseline="blob"))
-        if chosen.budget.name != "demo":
-            yield Entry("Public ViT-B/16", "reference", scored(weights=PUBLIC_VIT))
+            yield Entry(f"Untrained {NAMES[arch]}", "baseline", scored(chosen.job(arch, budget.attention_from).model))
+        yield Entry("All background", "baseline", scored("background"))
+        yield Entry("Centred blob", "baseline", scored("blob"))
+        if budget.name != "demo":
+            yield Entry("Public ViT-B/16", "reference", scored(External(PUBLIC_VIT, PUBLIC_VIT)))
 
 
 def _table4(chosen: Selection) -> Iterator[Entry]:
-    datasets = chosen.datasets or chosen.budget.transfer_to
-    for method, dataset, (scale, arch) in product(("probe", "finetune"), datasets, chosen.pairs()):
-        job = chosen.job(TransferOptions, arch=arch, scale=scale, dataset=dataset, method=method)
+    budget = chosen.budget
+    datasets = chosen.datasets or budget.transfer_to
+    for method, dataset, (scale, arch) in product(budget.transfer, datasets, chosen.pairs()):
+        job = transfer(budget, chosen.data(dataset), chosen.job(arch, budget.table5[0], scale), method)
         yield chosen.entry(arch, scale, job, method)
 
 
@@ -54,7 +61,7 @@ def _table5(chosen: Selection) -> Iterator[Entry]:
             yield from seeded.comparison(PAIR, dataset=dataset, scale=scale)
         else:
             for arch in PAIR:
-                entry = seeded.entry(arch, scale, chosen.job(arch=arch, scale=scale, dataset=dataset))
+                entry = seeded.entry(arch, scale, chosen.job(arch, dataset, scale))
                 yield replace(entry, tuned_on=budget.table5[0] if budget.sweeps_table5 else "")
 
 
@@ -63,8 +70,7 @@ def _figure(kind: Kind, scale: str, chosen: Selection, rate_of: str | None = Non
     budget = chosen.budget
     datasets = chosen.datasets or [budget.attention_from if kind == "maps" else budget.table5[0]]
     for dataset, (size, arch) in product(datasets, chosen.pairs([scale])):
-        trained = partial(chosen.job, scale=size, dataset=dataset)
-        parent = trained(arch=arch, lr=trained(arch=rate_of).recipe.lr if rate_of else None)
+        parent = chosen.job(arch, dataset, size, lr=chosen.job(rate_of or arch, dataset, size).recipe.lr)
         yield chosen.entry(arch, size, Job(kind=kind, parent=parent, budget=budget.name))
 
 
@@ -76,17 +82,17 @@ def _spread(chosen: Selection) -> Iterator[Entry]:
 
 def _layers(chosen: Selection) -> Iterator[Entry]:
     """On the first pair of Table 2."""
-    first = replace(chosen.budget, toy_shapes=chosen.budget.toy_shapes[:1])
-    for entry in _toy_table("table2", replace(chosen, budget=first, datasets=chosen.datasets or first.table2[:1])):
-        data = entry.job.dataset, entry.job.folder
-        job = Job(kind="layers", parent=entry.job, dataset=data[0], folder=data[1], budget=first.name)
+    budget = chosen.budget
+    for entry in _toy_table(budget.table2[:1], budget.toy_shapes[:1], chosen):
+        parent = entry.job
+        job = Job(kind="layers", parent=parent, dataset=parent.dataset, folder=parent.folder, budget=budget.name)
         yield replace(entry, job=job)
 
 
 EXPERIMENTS: dict[str, Callable[[Selection], Iterator[Entry]]] = {
     "table5": _table5,
-    "table2": partial(_toy_table, "table2"),
-    "table6": partial(_toy_table, "table6"),
+    "table2": _table2,
+    "table6": _table6,
     "table3": _table3,
     "table4": _table4,
     "figure2": partial(_figure, "maps", "base"),

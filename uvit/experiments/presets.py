@@ -1,13 +1,15 @@
 """The three budgets, written out: which models, data and schedules stand for the paper's at each."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from uvit.data.augment import Augmentation
 from uvit.models.registry import UVIT_SHAPES, VIT_SHAPES
 from uvit.training.recipes import RECIPES, TRANSFER_RECIPES, Recipe
 
 Shape = tuple[int, int, int]  # layers, heads, width
+Scale = Literal["small", "base", "large"]
+BudgetName = Literal["demo", "laptop", "paper"]
 SCALES = ("small", "base", "large")
 OTHER = "any other data set"
 
@@ -103,7 +105,7 @@ class Budget:
     table5: tuple[str, ...]  # the first one's models are transferred, weighed and controlled
     sweeps_table5: bool = False  # on its first data set, whose rates its others take, and on any it does not list
     transfer_to: tuple[str, ...]
-    transfer: dict[str, Transfer]  # by method
+    transfer: dict[Literal["probe", "finetune"], Transfer]
     attention_from: str
     mask_sets: tuple[str, ...]
     text: str | None
@@ -111,6 +113,9 @@ class Budget:
     sweep_centre: float | None = None  # on images, in place of the first model's own learning rate
     seeds: tuple[int, ...]  # for comparisons; all else has seed 0
     study_epochs: int | None = None  # shortens the experiments that go beyond the paper
+
+    def recipe_for(self, images: str) -> str:
+        return self.table2_recipe if images in self.table2 + self.table6 else self.recipe
 
     @property
     def notice(self) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+from uvit.experiments.configurations import toy_training
 from uvit.experiments.presets import SCALES
 from uvit.experiments.selection import PAIR, TOY_PAIR, Selection
 from uvit.runs.comparison import Entry
@@ -42,7 +43,7 @@ def muon(chosen: Selection) -> Iterator[Entry]:
 def controls(chosen: Selection) -> Iterator[Entry]:
     yield from _compared(chosen, (*PAIR, *RIVALS, *chosen.archs))
     for setting, arch in product(_settings(chosen), PAIR if chosen.budget.name == "paper" else ()):
-        job = chosen.job(arch=arch, recipe="deit", **setting | chosen.changes)
+        job = chosen.job(arch, preset="deit", **chosen.changed(setting))
         yield chosen.entry(arch, setting["scale"], job, "DeiT recipe")
 
 
@@ -71,10 +72,11 @@ def text(chosen: Selection) -> Iterator[Entry]:
 def nanogpt(chosen: Selection) -> Iterator[Entry]:
     """Our Transformer in the setting for which nanoGPT reports its loss."""
     if chosen.budget.name == "laptop":
-        yield Entry("ViT", "base", chosen.job(arch="vit", dataset="shakespeare", no_qk_norm=True))
+        yield Entry("ViT", "base", chosen.job("vit", "shakespeare", qk_norm=False))
 
 
 def readings(chosen: Selection) -> Iterator[Entry]:
     if chosen.budget.name == "paper":
-        for (reading, flags), arch in product(READINGS.items(), TOY_PAIR):
-            yield chosen.entry(arch, "6x4x128", chosen.job(arch=arch, dataset="cifar10", **flags), reading)
+        for (reading, settings), arch in product(READINGS.items(), TOY_PAIR):
+            job = toy_training(chosen.budget, chosen.data("cifar10"), arch, (6, 4, 128), **settings)
+            yield chosen.entry(arch, "6x4x128", job, reading)

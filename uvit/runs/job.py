@@ -81,7 +81,6 @@ class Job:
     budget: str = field(default="", compare=False)
     folder: Path | None = field(default=None, compare=False)  # holds the data set, if the data folder does not
     published: bool = field(default=False, compare=False)  # its record is one to commit
-    flags: dict[str, Any] = field(default_factory=dict, compare=False)  # how to ask a script for it; only shown
 
     def __post_init__(self) -> None:
         require_within("seed", self.seed, 0, 2**31 - 1)
@@ -105,9 +104,8 @@ class Job:
 
     def with_seed(self, seed: int) -> "Job":
         parent = self.parent.with_seed(seed) if isinstance(self.parent, Job) else self.parent
-        return replace(self, seed=seed, parent=parent, flags=self.flags and self.flags | {"seed": seed})
+        return replace(self, seed=seed, parent=parent)
 
     def at_rate(self, lr: float, holdout: float | None = None) -> "Job":
         assert self.recipe
-        flags = self.flags | {"lr": lr, "holdout": holdout}
-        return replace(self, recipe=replace(self.recipe, lr=lr), holdout=holdout, flags=flags)
+        return replace(self, recipe=replace(self.recipe, lr=lr), holdout=holdout)

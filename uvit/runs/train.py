@@ -12,7 +12,7 @@ from uvit.analysis.rank import head_moments, rank_of_spectrum, spectrum_from_mom
 from uvit.data.feed import Feed
 from uvit.data.splits import Data
 from uvit.data.text import Text
-from uvit.models.spec import count_parameters, trial
+from uvit.models.spec import count_macs, count_parameters, trial
 from uvit.models.weights import WEIGHTS_FILE, save_model
 from uvit.runs.job import Job
 from uvit.system.resources import require_memory
@@ -122,6 +122,7 @@ def pretrain(job: Job, data: Data | Text, machine: Machine, checkpoints: Checkpo
     found = fit(job.id, trainer, checkpoints)
     model = trainer.model
     found["details"]["parameters"] = count_parameters(job.model, len(data.classes))
+    found["details"]["flops"] = 2 * count_macs(job.model, len(data.classes))  # of one example's forward pass
     if isinstance(data, Text) and found["status"] == "done":
         _require_causal(job.model, model, machine)  # again, since a gate that started at zero may have opened
     if not (job.model and machine.is_main and found["status"] == "done"):
