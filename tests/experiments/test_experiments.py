@@ -47,6 +47,15 @@ def test_a_warm_up_in_epochs_is_not_stretched_and_replaces_the_recipes(recipe):
     assert asked(**settings, warmup_steps=7).recipe.warmup_length(390) == 7
 
 
+def test_schedules_suit_a_small_data_set(tmp_path):
+    class_folders(tmp_path / "data/mine")
+    assert asked(budget="paper", scale="small", dataset="mine").recipe.warmup_length(steps_per_epoch=1) == 30
+    assert asked(budget="paper", scale="small", dataset="mine", warmup_steps=900).recipe.warmup_length(1) == 900
+    assert asked(budget="paper", scale="small", dataset="imagenet1k").recipe.warmup_length(312) == 10_000
+    tuned = [asked(TransferOptions, budget="laptop", method="finetune", dataset=name) for name in ("mine", "cifar10")]
+    assert [job.recipe.epochs for job in tuned] == [15, 3]
+
+
 def test_a_setting_makes_another_job_and_a_preset_does_not():
     changes = [{}, {"seed": 1}, {"lr": 1e-3}, {"epochs": 3}, {"batch_size": 32}, {"arch": "xvit"}, {"dropout": 0.2}]
     changes += [{"qk_norm": True}, {"optimizer": "muon"}]

@@ -68,7 +68,6 @@ def test_weights_import_a_block_only_when_the_caller_names_it(tmp_path):
     [
         ("is_causal=is_causal", "", "see later ones"),
         (", is_causal=False", "", "must take is_causal"),
-        ("qk_norm=False, ", "", "name 'qk_norm' is not defined"),
         ("qk_norm", "normed", "needs a qk_norm"),
     ],
 )

@@ -1,6 +1,6 @@
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 
 import uvit
 from uvit.runs.job import Job
-from uvit.runs.records import Results, read_record
+from uvit.runs.records import Record, Results, read_record
 from uvit.runs.workspace import Workspace
 from uvit.system.errors import UvitError
 
@@ -106,3 +106,36 @@ def test_a_folders_record_of_format_1_counts_until_a_file_changes(tmp_path):
     assert old.format_version == 1 and old.is_on(*new.copies)
     put(root / "val/red/2.bmp", encoded(picture(9), "BMP"))
     assert execute(tiny_job(**PHOTOS)).format_version == 2
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_record_weights_and_a_checkpoint_of_format_2_open_whole(tmp_path, optimizer):
+    job = tiny_job(optimizer=optimizer, dropout=0.1)
+    released = Results(SAMPLES / "results-v2")
+    shutil.copytree(released.root, tmp_path / "old")
+    record, (path,) = execute(job, tmp_path / "old"), released.paths(job.id)
+    assert json.loads(path.read_text()) == asdict(record)
+
+    shutil.copytree(SAMPLES / "checkpoint-v2" / optimizer, Workspace().results.work_folder(job))
+    resumed = execute(job)
+    assert [launch["first_step"] for launch in resumed.run["launches"]] == [0, 30]
+    for name, theirs in uvit.load_model(released.checked_weights(record)).state_dict().items():
+        if "qkv.bias" not in name:
+            torch.testing.assert_close(weights(tmp_path / "results")[name], theirs, atol=1e-3, rtol=0, msg=name)
+
+
+@pytest.mark.parametrize(
+    ("classes", "top1", "losses", "failed"),
+    [
+        (2, 100, [0.7, 0.4, 0.1, 0.3, 0.3, 0.2, 0.3, 0.2, 0.2], False),
+        (2, 95, [0.69, 0.70, 0.69], False),
+        (100, 35, [4.2, 3.6, 3.9, 3.5, 2.9, 2.6], False),
+        (100, 8, [4.2, 4.0, 4.3, 4.2, 4.1, 3.9], True),
+        (2, 52, [0.69, 0.70, 0.69], True),
+    ],
+    ids=["noisy but right", "right from the start", "recovered", "stalled", "flat"],
+)
+def test_only_a_run_that_did_not_learn_is_marked_as_failed(classes, top1, losses, failed):
+    history = [{"loss": loss} for loss in losses]
+    record = Record(id="", name="", job={"kind": "train"}, data={"classes": classes}, metrics={"top1": top1})
+    assert replace(record, history=history).failed == failed

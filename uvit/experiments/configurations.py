@@ -23,6 +23,7 @@ class Dataset(NamedTuple):
     folder: Path | None  # holds it, if the data folder does not
     classes: int
     is_text: bool
+    train_images: int | None
 
 
 def locate_dataset(name_or_path: str, workspace: Workspace) -> tuple[str, Path | None]:
@@ -32,7 +33,7 @@ def locate_dataset(name_or_path: str, workspace: Workspace) -> tuple[str, Path |
 
 def find_dataset(name_or_path: str, workspace: Workspace) -> Dataset:
     name, folder = locate_dataset(name_or_path, workspace)
-    return Dataset(name, folder, *workspace.describe(name, folder))
+    return Dataset(name, folder, *workspace.describe(name, folder), workspace.train_images(name, folder))
 
 
 def training(budget: Budget, data: Dataset, arch: str, scale: str, preset: str | None = None, **settings: Any) -> Job:
@@ -81,6 +82,11 @@ def _model(arch: str, shape: Shape, preset: Preset, settings: Settings) -> Model
 
 def _training(budget: Budget, data: Dataset, model: ModelSpec, preset: Preset, settings: Settings) -> Job:
     recipe = override_recipe(preset.recipe, settings)
+    if recipe.warmup_steps and data.train_images and not data.is_text and settings.get("warmup_steps") is None:
+        # A warm-up in steps was chosen for ImageNet, where it is a tenth of the run. On a small set it would be all.
+        steps = recipe.epochs * max(1, data.train_images // recipe.batch_size)
+        if recipe.warmup_steps > steps / 2:
+            recipe = replace(recipe, warmup_steps=None, warmup_epochs=recipe.epochs / 10)
     return Job(kind="train", model=model, recipe=recipe, dataset=data.name, folder=data.folder, budget=budget.name)
 
 
@@ -96,7 +102,7 @@ def transfer(
     require(not data.is_text, f"Transfer needs images, and found none in {data.name}")
     recipe, rates, extend, small_set_epochs = preset or budget.transfer[method]
     require(all(0 < rate < math.inf for rate in rates), f"rates must be positive, not {rates}")
-    if small_set_epochs and data.name in presets.SMALL_SETS:
+    if small_set_epochs and data.train_images and data.train_images < presets.SMALL_SET:
         recipe = recipe.with_epochs(small_set_epochs)
     if data.name in presets.DIGIT_AUGMENTATION and recipe.augmentation.padding:
         recipe = replace(recipe, augmentation=presets.DIGIT_AUGMENTATION[data.name])

@@ -81,10 +81,10 @@ class Transfer(NamedTuple):
     recipe: Recipe
     rates: tuple[float, ...]
     extend: bool = False  # go on beyond `rates` while the best lies on an edge
-    small_set_epochs: int | None = None  # for SMALL_SETS
+    small_set_epochs: int | None = None  # for fewer than SMALL_SET training images
 
 
-SMALL_SETS = ("stl10", "imagenette")  # a few thousand training images each
+SMALL_SET = 10_000
 TOY_TRANSFER = Transfer(SHORT, (SHORT.lr,))
 
 

@@ -22,7 +22,7 @@ def _keywords(block: type[nn.Module]) -> tuple[set[str], bool]:
             names |= {each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
             if all(each.kind != each.VAR_KEYWORD for each in parameters):
                 return names, False
-    return names, bool(names) or block.__init__ is not nn.Module.__init__
+    return names, bool(names)
 
 
 def _accepted(block: type[nn.Module], offered: dict[str, Any], num_layers: int) -> dict[str, Any]:

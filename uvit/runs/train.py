@@ -74,7 +74,7 @@ def fit(name: str, trainer: Trainer, checkpoints: Checkpoints) -> dict[str, Any]
     """Train to the end and score the last epoch. Returns those parts of a record."""
     warmup = trainer.recipe.warmup_length(trainer.steps_per_epoch)
     if warmup >= trainer.total_steps:
-        trainer.machine.say(f"The warm-up of {warmup} steps outlasts this run. Set --warmup-steps.")
+        trainer.machine.say(f"The warm-up of {warmup} steps that was asked for outlasts this run.")
     watched, _ = next(trainer.task.evaluation(LOGIT_EXAMPLES))
 
     def after_an_epoch() -> dict[str, Any]:

@@ -63,14 +63,21 @@ class Workspace:
         return next(iter(self.records(job)), None)
 
     def describe(self, name: str, folder: Path | None = None) -> tuple[int, bool]:
-        """A data set's number of classes, and whether it is text: by the catalogue, its files, or else its records."""
+        """A data set's number of classes, and whether it is text."""
         if name in CATALOGUE:
             return CATALOGUE[name].classes, CATALOGUE[name].text
+        facts = self._any_copy(name, folder)
+        return facts.get("classes", 10), facts.get("layout") == "text"
+
+    def train_images(self, name: str, folder: Path | None = None) -> int | None:
+        return CATALOGUE[name].train_images if name in CATALOGUE else self._any_copy(name, folder).get("train_images")
+
+    def _any_copy(self, name: str, folder: Path | None) -> Facts:
+        """What is known of a user's data set: by its files, or else its records."""
         with suppress(MissingData):
-            facts = self._remembered(name, folder)
-            return facts["classes"], facts["layout"] == "text"
-        for path in self.results.paths("train-"):
+            return self._remembered(name, folder)
+        for path in self.results.paths():
             with suppress(UvitError):
-                if (recorded := read_record(path).data)["name"] == name:
-                    return recorded["classes"], recorded["layout"] == "text"
-        return 10, False
+                if (recorded := read_record(path).data).get("name") == name and "classes" in recorded:
+                    return recorded
+        return {}
