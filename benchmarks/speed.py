@@ -1,53 +1,59 @@
-"""Time this library and a plain baseline in turn, each in processes of its own. Run it while nothing else runs."""
+"""Time this library and two baselines in turn, each in processes of its own. Run it while nothing else runs."""
 
 import multiprocessing
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
-from itertools import count
+from itertools import count, islice, repeat
 from pathlib import Path
 from typing import Any, Literal
 
 import baseline
+import expert
 import numpy as np
 import psutil
 import timm
 import torch
 import tyro
 
-from uvit.cli.flags import PretrainOptions
 from uvit.data.catalogue import open_data
 from uvit.data.feed import Feed
 from uvit.data.photo_augment import PHOTO_DRAWS
 from uvit.data.randomness import uniforms
 from uvit.data.splits import Data, FileSplit
-from uvit.models.spec import count_macs
+from uvit.models.registry import UVIT_SHAPES, VIT_SHAPES
+from uvit.models.spec import ModelSpec, count_macs
+from uvit.runs.job import Job
 from uvit.runs.train import prepare
-from uvit.runs.workspace import Workspace
 from uvit.system.resources import available_cores
-from uvit.training.cpu import use_onednn
+from uvit.training.cpu import onednn_linear
+from uvit.training.fast_model import WithKernels
+from uvit.training.loop import GPU_LOG_STEPS
 from uvit.training.machine import Machine, Runtime
 from uvit.training.recipes import RECIPES
+from uvit.training.step import Trainer
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CORES = available_cores()
 ON_GPU = DEVICE.type == "cuda"
 STEPS = 390 if ON_GPU else 32  # one whole chunk of augmentation
 PHOTO_BATCH = 16
+SMALL_GFLOP = 6 * count_macs(ModelSpec("uvit", *UVIT_SHAPES["small"], 224, 16), 1000) / 1e9
 # Each of these functions sets itself up, and returns the work to time; the work returns how many images it took.
 Work = Callable[[], int]
 
 
-def toy_job(arch: str) -> Any:
-    return PretrainOptions(arch=arch, dataset="cifar10", recipe="toy").job(Workspace())
+def toy_job(arch: str) -> Job:
+    return Job(kind="train", model=ModelSpec(arch, 6, 4, 128, 32, 4, pre_logits=True), recipe=RECIPES["toy"])
 
 
 def arrays(data_dir: Path) -> baseline.Arrays:
@@ -56,14 +62,34 @@ def arrays(data_dir: Path) -> baseline.Arrays:
     return baseline.Arrays(pixels, split.labels.tolist())
 
 
-def our_training(threads: int, data_dir: Path, arch: str, compiled: bool = False) -> Work:
-    machine = Machine(Runtime(threads=threads, compile=compiled))
-    trainer = prepare(toy_job(arch), open_data("cifar10", data_dir), machine)
-    epochs = count(0, trainer.steps_per_epoch)
+def our_training(threads: int, data_dir: Path, archs: tuple[str, ...], compiled: bool = False) -> Work:
+    """Several models train as `uvit run` trains them on a GPU: each in a thread, on a stream of its own."""
+    data, turn = open_data("cifar10", data_dir), threading.Lock()
+    machine = Machine(Runtime(threads=threads, compile=compiled), turn=turn)
+    trainers = [prepare(toy_job(arch), data, machine) for arch in archs]
+    streams = [torch.cuda.Stream() if ON_GPU else None for _ in archs]
+    epochs = count(0, trainers[0].steps_per_epoch)
+
+    def train(trainer: Trainer, stream: Any, first: int) -> int:
+        with turn, torch.cuda.stream(stream):
+            steps = trainer.steps(first, first + STEPS)
+            while outcomes := list(islice(steps, GPU_LOG_STEPS)):
+                machine.to_host(torch.stack(outcomes))
+        return 128 * STEPS
+
+    run = ThreadPoolExecutor(len(archs)).map if archs[1:] else map
+    return lambda: sum(run(train, trainers, streams, repeat(next(epochs))))
+
+
+def expert_training(threads: int, data_dir: Path, archs: tuple[str, ...]) -> Work:
+    batches = expert.batches(arrays(data_dir), DEVICE, STEPS)
+    trainings = [expert.Training(arch, DEVICE) for arch in archs]
 
     def work() -> int:
-        first = next(epochs)
-        return 128 * len(list(trainer.steps(first, first + STEPS)))
+        for training in trainings:
+            for _ in range(STEPS):
+                training.step(*next(batches))
+        return 128 * STEPS * len(trainings)
 
     return work
 
@@ -109,16 +135,27 @@ def plain_photos(threads: int, files: list[Path]) -> Work:
     return lambda: sum(len(baseline.photo_batch(files[start : start + 20])) for start in starts)
 
 
+def our_photo_training(threads: int, files: list[Path], arch: str) -> Work:
+    """The paper's large recipe at the Small scale, from JPEG files to the optimiser."""
+    split = FileSplit(files[0].parents[1], [(file.parent.name, file.name, 0) for file in files] * 1000)
+    shape = (VIT_SHAPES if arch == "vit" else UVIT_SHAPES)["small"]
+    batch, steps = (256, 100) if ON_GPU else (PHOTO_BATCH, 2)
+    job = Job(kind="train", model=ModelSpec(arch, *shape, 224, 16), recipe=RECIPES["large"].with_batch_size(batch))
+    machine = Machine(Runtime(threads=threads, compile=ON_GPU))
+    trainer = prepare(job, Data(list(map(str, range(1000))), split, split), machine)
+    epochs = count(0, trainer.steps_per_epoch)
+    return lambda: batch * len(list(trainer.steps(first := next(epochs), first + steps)))
+
+
 def small_step(threads: int, name: str, onednn: bool = False) -> Work:
     model = timm.create_model(name).to(DEVICE)
-    if onednn:
-        use_onednn(model.blocks)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     images, labels = torch.randn(PHOTO_BATCH, 3, 224, 224).to(DEVICE), torch.arange(PHOTO_BATCH).to(DEVICE)
+    forward = WithKernels(model, {torch.nn.functional.linear: onednn_linear}) if onednn else model
 
     def work() -> int:
         for _ in range(2):
-            baseline.step(model, optimizer, images, labels)
+            baseline.step(forward, optimizer, images, labels)
         return 2 * PHOTO_BATCH
 
     return work
@@ -126,11 +163,9 @@ def small_step(threads: int, name: str, onednn: bool = False) -> Work:
 
 def matrix_products(threads: int, onednn: bool) -> Work:
     """Counts GFLOP in place of images."""
-    layer = torch.nn.Sequential(torch.nn.Linear(2500, 2500, device=DEVICE)).requires_grad_(False)
     matrix = torch.randn(2500, 2500, device=DEVICE)
-    if onednn:
-        use_onednn(layer)
-    return lambda: round(len([layer(matrix).shape for _ in range(2000 if ON_GPU else 4)]) * 2 * 2500**3 / 1e9)
+    product = onednn_linear if onednn else torch.nn.functional.linear
+    return lambda: round(len([product(matrix, matrix).shape for _ in range(2000 if ON_GPU else 4)]) * 2 * 2500**3 / 1e9)
 
 
 @cache
@@ -203,7 +238,7 @@ def memory_over_epochs(data_dir: Path, epochs: int = 3) -> None:
     print(f"\nPeak GB of a CIFAR-10 toy run of {epochs} epochs, in each of as many equal spans of time: {peaks}")
 
 
-Part = Literal["train", "augment", "photos", "step", "memory"]
+Part = Literal["train", "augment", "photos", "imagenet", "step", "memory"]
 
 
 def main(
@@ -224,39 +259,52 @@ def main(
         )
     if "train" in parts:
         pair, half = ("xvit", "uvit"), max(1, CORES // 2)
-        # Beside a GPU the cores are for the baseline's loader; without one they are for the model.
-        threads, shared, workers = (1, 1, [CORES - 1]) if ON_GPU else (CORES, half, [0, 1, CORES])
-        loaders = half - 1 if ON_GPU else 0
-        contenders: dict[str, list[tuple]] = {
-            **{f"baseline, {n} workers": [(plain_training, threads, data_dir, pair, n)] for n in workers},
-            "the plain loop, side by side": [(plain_training, shared, data_dir, (arch,), loaders) for arch in pair],
-            "ours, uViT alone": [(our_training, threads, data_dir, "uvit")],
-            "ours, side by side": [(our_training, shared, data_dir, arch) for arch in pair],
-        }
-        if ON_GPU:
-            contenders["ours, side by side, compiled"] = [(our_training, 1, data_dir, arch, True) for arch in pair]
+        contenders: dict[str, list[tuple]]
+        if ON_GPU:  # the cores are for the baseline's loader
+            contenders = {
+                f"baseline, {CORES - 1} workers": [(plain_training, 1, data_dir, pair, CORES - 1)],
+                "expert": [(expert_training, 1, data_dir, pair)],
+                "ours, one model": [(our_training, 1, data_dir, ("uvit",))],
+                "ours, one model, compiled": [(our_training, 1, data_dir, ("uvit",), True)],
+                "ours, the pair, compiled": [(our_training, 1, data_dir, pair, True)],
+                "ours, four pairs, compiled": [(our_training, 1, data_dir, pair * 4, True)],
+            }
+        else:
+            contenders = {
+                **{f"baseline, {n} workers": [(plain_training, CORES, data_dir, pair, n)] for n in (0, 1, CORES)},
+                "the plain loop, side by side": [(plain_training, half, data_dir, (arch,), 0) for arch in pair],
+                "expert, side by side": [(expert_training, half, data_dir, (arch,)) for arch in pair],
+                "ours, uViT alone": [(our_training, CORES, data_dir, ("uvit",))],
+                "ours, side by side": [(our_training, half, data_dir, (arch,)) for arch in pair],
+                "ours, side by side, compiled": [(our_training, half, data_dir, (arch,), True) for arch in pair],
+            }
         gflop = 6 * count_macs(toy_job("uvit").model, 10) / 1e9
         show("Training xViT and uViT (6, 4, 128) on CIFAR-10", contenders, repeats, gflop, ceiling)
     if "augment" in parts:
         contenders = {"baseline": [(plain_augmentation, 1, data_dir)], "ours": [(our_augmentation, 1, data_dir)]}
         show("Toy augmentation, one core", contenders, repeats)
-    if "photos" in parts:
-        with tempfile.TemporaryDirectory() as folder, tarfile.open(data_dir / "imagenet_sample.tar") as archive:
-            archive.extractall(folder, filter="data")
-            files = tuple(sorted(Path(folder).rglob("*.JPEG")))
+    with tempfile.TemporaryDirectory() as folder:
+        if {"photos", "imagenet"} & set(parts):
+            shutil.unpack_archive(data_dir / "imagenet_sample.tar", folder, filter="data")
+        files = tuple(sorted(Path(folder).rglob("*.JPEG")))
+        if "photos" in parts:
             contenders = {
                 "baseline's worker": [(plain_photos, 1, files)],
                 "our worker": [(our_photos, 1, files, True)],
                 "ours, with the device's part": [(our_photos, 1, files, False)],
             }
             show("The 224 px pipeline, one core", contenders, repeats)
+        if "imagenet" in parts:
+            names = {"baseline: our ViT-S": "vit", "our uViT-S": "uvit"}
+            threads = 1 if ON_GPU else CORES
+            contenders = {label: [(our_photo_training, threads, files, arch)] for label, arch in names.items()}
+            show("Training at 224 px, from JPEG files", contenders, repeats, SMALL_GFLOP, ceiling)
     if "step" in parts:
         names = {"baseline: timm's ViT-S": "vit_small_patch16_224", "uViT-S": "uvit_small_patch16_224"}
-        gflop = 6 * count_macs(PretrainOptions(budget="paper", scale="small").job(Workspace()).model, 1000) / 1e9
         contenders = {label: [(small_step, CORES, name)] for label, name in names.items()}
         if not ON_GPU:
             contenders["uViT-S through oneDNN"] = [(small_step, CORES, names["uViT-S"], True)]
-        show(f"A training step of {PHOTO_BATCH} images at 224 px", contenders, repeats, gflop, ceiling)
+        show(f"A training step of {PHOTO_BATCH} images at 224 px", contenders, repeats, SMALL_GFLOP, ceiling)
     if "memory" in parts:
         memory_over_epochs(data_dir)
 

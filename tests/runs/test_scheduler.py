@@ -1,16 +1,21 @@
-from functools import partial
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import asked, tiny_job
+from harness import asked, execute, put, tiny_job
 
 from uvit.experiments.paper import entries
 from uvit.experiments.presets import BUDGETS
 from uvit.experiments.selection import Selection
 from uvit.runs import scheduler
 from uvit.runs.comparison import known_jobs
+from uvit.runs.workers import _processes, run_in_worker
 from uvit.runs.workspace import Workspace
+from uvit.system.errors import OutOfTime, UvitError
+from uvit.system.storage import locked
 from uvit.training.machine import Runtime
 
 
@@ -36,14 +41,52 @@ def test_the_two_models_of_a_pair_run_together():
         assert (first.dataset, first.model.shape, first.seed) == (second.dataset, second.model.shape, second.seed)
 
 
-@torch._dynamo.config.patch(recompile_limit=1)
-def test_a_worker_compiles_more_models_than_torchs_limit(monkeypatch, tmp_path):
-    graphs = []
-    monkeypatch.setattr(
-        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
-    )
-    for dim in (8, 16):
-        graphs.clear()
-        job = tiny_job(dim=dim, depth=1, epochs=1)
-        _, error = scheduler._run_in_worker(job, (tmp_path, tmp_path), Runtime(compile=True), rerun=False)
-        assert graphs and not error
+def test_jobs_that_share_a_gpu_share_processes_too():
+    assert _processes([None] * 3) == [(None, 1)] * 3
+    assert _processes(["4", "6"] * 9 + ["4"]) == [("4", 5), ("4", 5), ("6", 5), ("6", 4)]
+
+
+FAILS_LATER = """
+from uvit.models.attenfeed import UnifiedBlock
+
+class Block(UnifiedBlock):
+    calls = 0
+
+    def forward(self, x, **keywords):
+        self.calls += self.training
+        if self.calls > 12:
+            raise KeyError("the author's slip")
+        return super().forward(x, **keywords)
+"""
+
+
+def test_an_exception_in_one_job_stops_no_other_and_shows_its_traceback(tmp_path, monkeypatch):
+    put(tmp_path / "fails_later.py", FAILS_LATER)
+    monkeypatch.chdir(tmp_path)
+    jobs = [tiny_job(arch="fails_later:Block"), tiny_job(epochs=1)]
+    with pytest.raises(UvitError, match=r'(?s)fails_later\.py", line 10, in forward.*KeyError: "the author'):
+        scheduler.run_all(lambda: jobs, Workspace(), Runtime(), processes=1)
+    assert [bool(Workspace().find(job)) for job in jobs] == [False, True]
+
+
+def test_a_job_that_another_launch_is_running_is_waited_for_and_not_repeated(monkeypatch, capsys):
+    monkeypatch.setattr("uvit.runs.run.LOCK_SECONDS", 0.01)
+    job, workspace, turn = tiny_job(epochs=1), Workspace(), threading.Lock()
+    folders = workspace.data_dir, workspace.results.root
+
+    def launch(**runtime):
+        with turn:
+            return run_in_worker(job, folders, Runtime(**runtime), False, turn)
+
+    with ThreadPoolExecutor() as pool:
+        with locked(workspace.results.root / f"checkpoints/locks/{job.id}.lock"):
+            assert isinstance(launch(max_minutes=0)[1], OutOfTime)
+            second = pool.submit(launch)
+            while "waiting for another launch" not in capsys.readouterr().out:
+                assert not second.done()
+                time.sleep(0.01)
+            with turn:
+                first = execute(job, workspace.results.root / "elsewhere")
+                workspace.results.write(first, published=False)
+        assert second.result()[1] is None
+    assert [each.run["finished"] for each in workspace.records(job)] == [first.run["finished"]]

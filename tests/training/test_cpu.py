@@ -1,34 +1,70 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import SMALL, scrambled
 from torch import nn
 
 import uvit
 from uvit.models.architectures import ARCHITECTURES, Transformer
 from uvit.models.dropout import set_dropout
-from uvit.training.cpu import CheapDropout, ClsOnly, OneDnnLinear, speed_up, use_onednn
+from uvit.system.errors import UvitError
+from uvit.training import cpu
+from uvit.training.fast_model import fast_model
+from uvit.training.machine import Machine, Runtime
+
+UNKNOWN_BLOCK = "timm.models.vision_transformer:ResPostBlock"
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+def outputs_and_gradients(model, images):
+    logits = model(images)
+    return logits, torch.autograd.grad(logits.square().sum(), list(model.parameters()))
+
+
+@pytest.mark.parametrize("arch", [*ARCHITECTURES, UNKNOWN_BLOCK])
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_the_cls_shortcut_has_the_plain_outputs_and_gradients(arch, checkpointing):
+def test_the_fast_model_has_the_plain_outputs_and_gradients(arch, checkpointing):
     model, images = scrambled(uvit.create_model(arch, **SMALL)), torch.randn(3, 3, 16, 16).double()
-    plain = model.forward_head(model.forward_features(images))
+    plain = outputs_and_gradients(model, images)
     model.set_grad_checkpointing(checkpointing)
     rows = []
     model.norm.register_forward_hook(lambda _, args, output: rows.append(output.shape[1]))
-    fast = ClsOnly(model)(images)
-    assert rows == [1]
-    torch.testing.assert_close(fast, plain)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(y.square().sum(), list(model.parameters())) for y in (fast, plain))
-    )
+    torch.testing.assert_close(outputs_and_gradients(fast_model(model, Machine(Runtime())), images), plain)
+    assert rows == [17 if arch == UNKNOWN_BLOCK else 1], "only a block that we know may skip the other tokens"
+
+
+def test_the_fast_model_leaves_the_plain_one_as_it_was():
+    model, images = uvit.create_model("vit", **SMALL).eval(), torch.randn(3, 3, 16, 16)
+    before = repr(model), model(images)
+    fast_model(model, Machine(Runtime()))(images)
+    assert repr(model) == before[0] and torch.equal(model(images), before[1])
+
+
+def test_gradient_checkpointing_repeats_the_dropout_of_the_first_pass():
+    model, images = scrambled(uvit.create_model("vit", **SMALL)), torch.randn(3, 3, 16, 16).double()
+    set_dropout(model, 0.3)
+    found = []
+    for checkpointing in (False, True):
+        model.set_grad_checkpointing(checkpointing)
+        torch.manual_seed(0)
+        found.append(outputs_and_gradients(fast_model(model, Machine(Runtime())), images))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"is_causal": True}, {"scale": 0.7}, {"attn_mask": torch.ones(5, 5, dtype=torch.bool).triu()}]
+)
+def test_attention_is_torchs(options):
+    parts = [torch.randn(2, 3, 5, width).double().requires_grad_() for width in (4, 4, 7)]
+    ours, theirs = (each(*parts, **options) for each in (cpu.attention, F.scaled_dot_product_attention))
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), parts) for each in (ours, theirs)))
 
 
 def test_cheap_dropout_is_dropout():
-    layer, x = CheapDropout(0.1), torch.ones(1000, 1001, requires_grad=True)
+    layer, x = partial(cpu.dropout, p=0.1), torch.ones(1000, 1001, requires_grad=True)
     torch.manual_seed(3)
     y = layer(x)
     dropped = (y == 0).double()
@@ -40,7 +76,7 @@ def test_cheap_dropout_is_dropout():
     assert not torch.equal(layer(x), y)
     torch.manual_seed(3)
     assert torch.equal(layer(x), y)
-    assert torch.equal(layer.eval()(x), x)
+    assert torch.equal(layer(x, training=False), x)
 
 
 def test_dropout_spares_attention_weights_and_hidden_units():
@@ -50,18 +86,12 @@ def test_dropout_spares_attention_weights_and_hidden_units():
     assert active == ["pos_drop", "blocks.0.attn.proj_drop", "blocks.0.mlp.drop2"]
 
 
-@pytest.mark.parametrize("arch", ["uvit", "vit"])
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_onednn_gives_the_plain_outputs_and_gradients(arch, checkpointing):
-    plain, images = uvit.create_model(arch, depth=3, num_heads=2, embed_dim=24), torch.randn(5, 3, 32, 32)
-    fast = copy.deepcopy(plain)
-    use_onednn(fast.blocks)
-    fast.set_grad_checkpointing(checkpointing)
-    outputs = [model(images) for model in (plain, ClsOnly(fast))]
-    torch.testing.assert_close(*outputs)
-    for output in outputs:
-        output.square().sum().backward()
-    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (plain, fast)))
+@pytest.mark.parametrize("flags", [{"arch": "uvit"}, {"arch": "vit"}, {"arch": "vit", "qkv_bias": False}])
+def test_onednn_gives_the_plain_outputs_and_gradients(monkeypatch, flags):
+    monkeypatch.setattr(cpu, "prefers_onednn", lambda name: True)
+    plain, images = uvit.create_model(**flags, depth=3, num_heads=2, embed_dim=24), torch.randn(5, 3, 32, 32)
+    fast = fast_model(copy.deepcopy(plain), Machine(Runtime()))
+    torch.testing.assert_close(*(outputs_and_gradients(model, images) for model in (plain, fast)))
 
 
 @pytest.mark.parametrize("arch", ["uvit", "xvit", "vit"])
@@ -75,7 +105,7 @@ def test_bf16_on_a_cpu_follows_fp32(arch):
     images, outcomes = torch.randn(8, 3, 16, 16), []
     for half in (False, True):
         with torch.autocast("cpu", torch.bfloat16, enabled=half):
-            logits = model(images).float()
+            logits = fast_model(model, Machine(Runtime()))(images).float()
         gradients = torch.autograd.grad(logits.square().sum(), [block.attn.qkv.weight for block in model.blocks])
         outcomes.append([logits.detach(), *gradients])
     for exact, rounded in zip(*outcomes, strict=True):
@@ -83,7 +113,7 @@ def test_bf16_on_a_cpu_follows_fp32(arch):
 
 
 def test_compiled_dropout_draws_a_new_mask_for_each_use_and_keeps_it_for_the_gradient():
-    dropout = CheapDropout(0.25)
+    dropout = partial(cpu.dropout, p=0.25)
     twice = torch.compile(lambda x: torch.stack([dropout(x), dropout(x)]), backend="aot_eager", fullgraph=True)
     ones = torch.ones(40_001, requires_grad=True)
     torch.manual_seed(0)
@@ -96,16 +126,30 @@ def test_compiled_dropout_draws_a_new_mask_for_each_use_and_keeps_it_for_the_gra
     assert torch.equal(twice(ones), first)
 
 
+def test_a_shape_is_compiled_once_whatever_torchs_limit(monkeypatch):
+    graphs = []
+    without_code = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    monkeypatch.setattr(torch, "compile", without_code)
+    monkeypatch.setattr(torch._dynamo.config, "cache_size_limit", 1)
+    counts = []
+    for dim in (8, 16, 8):
+        model, images = scrambled(uvit.create_model("uvit", **SMALL | {"embed_dim": dim})), torch.randn(2, 3, 16, 16)
+        compiled = fast_model(model, Machine(Runtime(compile=True)))
+        torch.testing.assert_close(compiled(images.double()), model(images.double()))
+        counts.append(len(graphs))
+    assert counts == [2, 4, 4], "the last block, and one for all the others"
+
+
+def test_compiling_without_a_compiler_says_what_to_install(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(UvitError, match=r"--compile needs a C\+\+ compiler. Install g\+\+"):
+        fast_model(uvit.create_model("uvit", **SMALL), Machine(Runtime(compile=True)))
+
+
 @pytest.mark.parametrize(
-    ("cpu", "capability", "switched"),
+    ("name", "capability", "switched"),
     [("AMD EPYC", "AVX512", True), ("AMD EPYC", "AVX2", False), ("Intel(R) Xeon(R)", "AVX512", False)],
 )
-def test_onednn_is_chosen_only_where_it_pays(monkeypatch, cpu, capability, switched):
+def test_onednn_is_chosen_only_where_it_pays(monkeypatch, name, capability, switched):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    speed_up(model := uvit.create_model("uvit", **SMALL), cpu)
-    assert isinstance(model.blocks[0].attn.qkv, OneDnnLinear) == switched
-
-
-def test_a_block_that_we_do_not_know_runs_whole():
-    model = uvit.create_model("timm.models.vision_transformer:ResPostBlock", **SMALL)
-    assert speed_up(model, "") is model
+    assert cpu.prefers_onednn(name) == switched

@@ -2,22 +2,33 @@ import numpy as np
 import pytest
 import torch
 from harness import SMALL, asked, execute, tiny_job, trainer_for
+from torch.torch_version import TorchVersion
 
 from uvit.data.feed import Feed
 from uvit.models.architectures import ARCHITECTURES, Transformer
 from uvit.models.attenfeed import UnifiedBlock
-from uvit.training.gpu import can_replay
+from uvit.runs.scheduler import run_all
+from uvit.runs.workspace import Workspace
+from uvit.training.gpu import can_replay, has_tiles
+from uvit.training.machine import Runtime
 
 SHAPES = {"dataset": "shapes", "recipe": "toy"}
 
 
-def test_only_models_that_we_know_are_replayed():
+def test_a_users_block_is_replayed_only_if_it_says_that_it_may_be():
     class Mine(UnifiedBlock):
         pass
 
     assert all(can_replay(Transformer(arch, **SMALL)) for arch in ARCHITECTURES)
-    assert not can_replay(Transformer("mine", block_fn=Mine, **SMALL))
-    assert not can_replay(torch.nn.BatchNorm1d(4))
+    assert not can_replay(Transformer("my:Mine", block_fn=Mine, **SMALL))
+    Mine.cuda_graph_safe = True
+    assert can_replay(Transformer("my:Mine", block_fn=Mine, **SMALL))
+
+
+@pytest.mark.parametrize(("version", "tiled"), [("2.6.0+cu124", False), ("2.7.0", False), ("2.11.0+cu130", True)])
+def test_tiled_attention_waits_for_a_torch_that_takes_it(monkeypatch, version, tiled):
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    assert has_tiles() == tiled
 
 
 @pytest.mark.cuda
@@ -44,7 +55,7 @@ def outcomes(trainer):
     """Each step's loss and gradient norm, with an evaluation between two epochs."""
     first = list(trainer.steps(0, 6))
     trainer.evaluate()
-    return torch.tensor(first + list(trainer.steps(trainer.steps_per_epoch, trainer.steps_per_epoch + 6)))
+    return torch.stack(first + list(trainer.steps(trainer.steps_per_epoch, trainer.steps_per_epoch + 6)))
 
 
 @pytest.mark.cuda
@@ -55,6 +66,7 @@ def outcomes(trainer):
         (SHAPES, "fp16"),
         (SHAPES | {"arch": "vit", "optimizer": "muon"}, "fp32"),
         ({"dataset": "sums"}, "fp32"),
+        ({"dataset": "shapes", "recipe": "large", "img_size": 32, "batch_size": 16, "warmup_steps": 4}, "fp32"),
     ],
 )
 def test_replayed_steps_equal_plain_ones_dropout_included(flags, precision):
@@ -66,10 +78,11 @@ def test_replayed_steps_equal_plain_ones_dropout_included(flags, precision):
 
 
 def gradients(trainer, step):
-    """Of one fixed batch, under the dropout of `step`."""
+    """Of one fixed batch, under the dropout of the seed `step`."""
     batch = next(trainer.task.training(0, 0, trainer.batch_size, trainer.parts))
-    trainer.model.train().zero_grad()
-    trainer._accumulate(batch, step, 0)
+    trainer.fast.train().zero_grad()
+    trainer.machine.seed(step)
+    trainer.task.loss(trainer.fast, batch).backward()
     # The softmax ignores a shift of all keys, so that gradient is only rounding.
     return [each.grad.clone() for name, each in trainer.model.named_parameters() if "k_norm.bias" not in name]
 
@@ -92,6 +105,8 @@ def largest_error(ours, theirs):
         ({"dim": 128}, None),
         ({"dim": 160}, None),
         ({"dim": 96, "arch": "vit", "patch_size": 8}, None),
+        ({"dim": 24, "arch": "vit", "patch_size": 8}, None),
+        ({"dim": 76, "arch": "vit"}, None),
         ({"dim": 160, "qk_norm": True, "patch_size": 8}, None),
         ({"dim": 128, "img_size": 96}, None),
         ({"dim": 160, "img_size": 96}, 64),
@@ -100,7 +115,6 @@ def largest_error(ours, theirs):
 def test_a_compiled_model_has_the_plain_gradients_and_scores(flags, micro_batch):
     job = tiny_job(**SHAPES, **flags, heads=4, dropout=0)
     compiled, plain = (trainer_for(job, compile=each, micro_batch=micro_batch) for each in (True, False))
-    plain.replays = False
     for block in (*compiled.model.blocks, *plain.model.blocks):
         block.attn.qkv.weight.data *= 5  # far from uniform attention, which would hide mistakes
     assert largest_error(gradients(compiled, 0), gradients(plain, 0)) < 0.02
@@ -110,14 +124,24 @@ def test_a_compiled_model_has_the_plain_gradients_and_scores(flags, micro_batch)
 
 @pytest.mark.cuda
 def test_a_compiled_steps_dropout_follows_the_step():
-    trainer = trainer_for(tiny_job(**SHAPES, dim=128, heads=4), compile=True)
-    first, second, again = (gradients(trainer, step) for step in (0, 1, 0))
+    job = tiny_job(**SHAPES, dim=128, heads=4, lr=1e-2, dropout=0.3)
+    replayed, plain = (trainer_for(job, compile=True) for _ in range(2))
+    first, second, again = (gradients(plain, step) for step in (0, 1, 0))
     assert largest_error(again, first) < 1e-3 < 0.05 < largest_error(second, first)
+    plain.model.zero_grad()
+    plain.replays = False
+    torch.testing.assert_close(outcomes(replayed), outcomes(plain), rtol=1e-3, atol=0)
 
 
 @pytest.mark.cuda
-def test_mixup_is_not_replayed():
-    assert not trainer_for(tiny_job(dataset="shapes", recipe="large", img_size=32, batch_size=16)).replays
+def test_jobs_on_streams_of_one_process_train_as_they_do_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    jobs = [tiny_job(**SHAPES, epochs=8, seed=seed, optimizer=each) for seed in (0, 1) for each in ("adamw", "muon")]
+    together = Workspace(results_dir=tmp_path / "together")
+    assert run_all(lambda: jobs, together, Runtime(), jobs_per_gpu=4)
+    for job in jobs:
+        losses = [[epoch["loss"] for epoch in record.history] for record in (together.find(job), execute(job))]
+        assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
 @pytest.mark.cuda

@@ -3,6 +3,7 @@ import errno
 import math
 import os
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from harness import (
     PHOTOS,
+    SMALL,
     asked,
     bundled,
     class_folders,
@@ -21,7 +23,7 @@ from harness import (
     weights,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from timm.optim.muon import _COEFFICIENTS, Muon
+from timm.optim.muon import _COEFFICIENTS, Muon, zeropower_via_newtonschulz
 from torchvision.transforms.v2 import functional as TF
 
 import uvit
@@ -30,6 +32,7 @@ from uvit.runs.workspace import Workspace
 from uvit.system.errors import OutOfTime, UvitError
 from uvit.training import provenance
 from uvit.training.checkpoints import Checkpoints, read_checkpoint
+from uvit.training.optimizers import make_optimizer
 from uvit.training.recipes import RECIPES
 from uvit.training.step import Trainer
 
@@ -71,9 +74,8 @@ def test_steps_equal_a_textbook_loop_on_the_whole_batch(tmp_path, recipe, micro_
         loss = -(soft * model.forward_head(model.forward_features(images)).log_softmax(1)).sum(1).mean()
         optimizer.zero_grad()
         loss.backward()
-        losses.append(
-            (loss.detach(), torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm or math.inf))
-        )
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm or math.inf)
+        losses.append(torch.stack([loss.detach(), norm]))
         for group in optimizer.param_groups:
             group["lr"] = settings.rate(step, 3)
         optimizer.step()
@@ -83,15 +85,16 @@ def test_steps_equal_a_textbook_loop_on_the_whole_batch(tmp_path, recipe, micro_
             torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0, msg=name)
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.usefixtures("each_device")
-def test_a_step_with_a_non_finite_gradient_is_skipped():
-    trainer = trainer_for(tiny_job())
+def test_a_step_with_a_non_finite_gradient_is_skipped(optimizer):
+    trainer = trainer_for(tiny_job(optimizer=optimizer))
     factor = torch.ones((), device=trainer.machine.device)  # a replayed step sees a tensor change, but no new hook
-    trainer.model.cls_token.register_hook(lambda gradient: gradient * factor)
-    list(trainer.steps(0, 2))
+    trainer.model.blocks[0].attn.qkv.weight.register_hook(lambda gradient: gradient * factor)
+    list(trainer.steps(0, 5))
     before = copy.deepcopy(trainer.state())
     factor.fill_(math.inf)
-    assert not next(trainer.steps(2, 3))[1].isfinite()
+    assert not next(trainer.steps(5, 6))[1].isfinite()
     torch.testing.assert_close(trainer.state(), before, atol=0, rtol=0)
 
 
@@ -110,15 +113,15 @@ def test_the_record_matches_the_saved_model():
 
 
 def interrupt_at(monkeypatch, step):
-    original = Trainer._update
+    original = Trainer.steps
 
-    def update(self, current):
-        if current == step:
-            monkeypatch.setattr(Trainer, "_update", original)
+    def steps(self, first, last):
+        yield from original(self, first, min(last, step))
+        if step < last:
+            monkeypatch.setattr(Trainer, "steps", original)
             raise KeyboardInterrupt
-        return original(self, current)
 
-    monkeypatch.setattr(Trainer, "_update", update)
+    monkeypatch.setattr(Trainer, "steps", steps)
 
 
 def interrupted(monkeypatch, job, step=5):
@@ -208,28 +211,41 @@ def test_bf16_learns_and_its_weights_are_scored_in_fp32(tmp_path):
     )
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_loss_scaler_changes_nothing_and_only_fp16_moves_it(precision):
+def test_a_loss_scaler_changes_nothing_and_is_resumed():
     plain, scaled, resumed = (trainer_for(tiny_job()) for _ in range(3))
     for trainer in (scaled, resumed):
         trainer.scaler = torch.amp.GradScaler("cpu", 4.0, growth_interval=2)
-        trainer.precision, trainer.autocast = precision, plain.autocast
     torch.testing.assert_close(list(scaled.steps(0, 4)), list(plain.steps(0, 4)))
     resumed.load_state(scaled.state())
-    assert [each.scaler.get_scale() for each in (scaled, resumed)] == ([16, 16] if precision == "fp16" else [1, 4])
+    assert [each.scaler.get_scale() for each in (scaled, resumed)] == [16, 16]
     before = copy.deepcopy(scaled.model.state_dict())
     scaled.model.cls_token.register_hook(lambda gradient: gradient * math.inf)
     list(scaled.steps(4, 5))
     torch.testing.assert_close(scaled.model.state_dict(), before, atol=0, rtol=0)
+    assert scaled.scaler.get_scale() == 8
 
 
-def test_muon_takes_the_blocks_matrices_and_nothing_else():
-    trainer = trainer_for(tiny_job(optimizer="muon", arch="vit"))
-    list(trainer.steps(0, 1))
-    names = [name for name, each in trainer.model.named_parameters() if trainer.optimizer.state[each]["use_muon"]]
+@pytest.mark.parametrize("split", [None, True])
+def test_muon_is_timms_on_the_blocks_matrices_and_adamw_on_the_rest(monkeypatch, split):
+    monkeypatch.setattr(
+        "timm.optim.muon.zeropower_via_newtonschulz", partial(zeropower_via_newtonschulz, dtype=torch.float32)
+    )
+    recipe = replace(RECIPES["demo"], optimizer="muon", split_qkv=split, weight_decay=0.5)
+    named = dict((model := uvit.create_model("vit", **SMALL)).named_parameters())
     layers = ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
-    assert isinstance(trainer.optimizer, Muon)
-    assert names == [f"blocks.{block}.{layer}.weight" for block in (0, 1) for layer in layers]
+    matrices = [f"blocks.{block}.{layer}.weight" for block in range(3) for layer in layers]
+    pieces = {name: 3 if split and "qkv.weight" in name else 1 for name in named}
+    theirs = {name: [piece.detach().clone() for piece in named[name].chunk(pieces[name])] for name in named}
+    groups = [{"params": theirs[name], "use_fallback": name not in matrices} for name in named]
+    optimizers = make_optimizer(model, recipe, torch.tensor(0.01)), Muon(groups, 0.01, weight_decay=0.5)
+    for _ in range(4):
+        for name, parameter in named.items():
+            parameter.grad = torch.randn_like(parameter)
+            for piece, gradient in zip(theirs[name], parameter.grad.chunk(pieces[name]), strict=True):
+                piece.grad = gradient.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(named, {name: torch.cat(theirs[name]) for name in named}, atol=1e-5, rtol=0)
 
 
 def test_muons_first_update_is_the_quintic_of_the_singular_values_to_float32_precision():
@@ -241,10 +257,24 @@ def test_muons_first_update_is_the_quintic_of_the_singular_values_to_float32_pre
     values /= np.linalg.norm(values)
     for a, b, c in _COEFFICIENTS["quintic"]:
         values = a * values + b * values**3 + c * values**5
-    for group in trainer.optimizer.param_groups:
-        group["lr"] = 1 / (0.2 * max(weight.shape) ** 0.5)  # undoes the scaling to AdamW's size
+    trainer.lr.fill_(1 / (0.2 * max(weight.shape) ** 0.5))  # undoes the scaling to AdamW's size
     trainer.optimizer.step()
     np.testing.assert_allclose(-weight.detach(), left * values @ right, atol=2e-5)
+
+
+def test_a_time_limit_after_a_skipped_step_still_saves(monkeypatch):
+    update = Trainer.update
+
+    def skipping_the_first(self, micro_batches):
+        factor = 1 if self.steps_taken else math.inf
+        with self.model.cls_token.register_hook(lambda gradient: gradient * factor):
+            return update(self, micro_batches)
+
+    monkeypatch.setattr(Trainer, "update", skipping_the_first)
+    with pytest.raises(OutOfTime, match="stopped at step 2 of"):
+        execute(tiny_job(), max_minutes=0)
+    (path,) = Workspace().results.work_folder(tiny_job()).iterdir()
+    assert read_checkpoint(path)[1]["progress"]["step"] == 2
 
 
 @pytest.mark.parametrize("flags", [{"optimizer": "muon", "qk_norm": True}, {"dataset": "sums", "dropout": 0.1}])

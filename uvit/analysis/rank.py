@@ -44,11 +44,15 @@ def head_moments(model: Any) -> Iterator[dict[str, Tensor]]:
     """Sums the moments of all that goes into and comes out of the model's head, if it has one."""
     head = getattr(model, "head", None)
     widths = {} if head is None else {"pre_head": model.embed_dim, "post_head": model.num_classes}
-    sums = {name: moments(torch.empty(0, width)) for name, width in widths.items() if width <= MAX_COLUMNS}
+    device = next(model.parameters()).device
+    device = device if device.type == "cuda" else "cpu"  # not every device has float64
+    sums = {
+        name: moments(torch.empty(0, width, device=device)) for name, width in widths.items() if width <= MAX_COLUMNS
+    }
 
     def add(_: Any, inputs: tuple[Tensor], output: Tensor) -> None:
         for name in sums:
-            sums[name] += moments((inputs[0] if name == "pre_head" else output).cpu())
+            sums[name] += moments((inputs[0] if name == "pre_head" else output).to(device))
 
     with (model if head is None else head).register_forward_hook(add):
         yield sums

@@ -6,7 +6,8 @@ the numbers of workers, ranks and accumulation steps.
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -20,7 +21,7 @@ from uvit.data.augment import DRAWS, Augmentation, augment_chunk, to_device
 from uvit.data.images import Crop, centre_square
 from uvit.data.photo_augment import PHOTO_DRAWS, DeitAugment, crop_box
 from uvit.data.randomness import Stream, permutation, uniforms
-from uvit.data.splits import Data, Split
+from uvit.data.splits import Data, Split, Subset
 from uvit.system.errors import UvitError, raising, require
 from uvit.system.resources import require_memory, worker_context
 
@@ -28,7 +29,7 @@ Batch = tuple[Tensor, Tensor]
 Statistics = tuple[Sequence[float], Sequence[float]]
 Item = tuple[str, np.ndarray, np.ndarray | None]  # "train" or "test", some of its images, and their random draws
 CHUNK_PIXELS = 2**22  # augmented at once: 4,096 images of 32 px
-GPU_CHUNK_PIXELS = 2**26  # a chunk costs a GPU about the same whatever its size
+GPU_CHUNK_PIXELS = 2**25  # a chunk costs a GPU about the same whatever its size
 
 
 def epoch_order(images: int, batch_size: int, seed: int, epoch: int, repeats: int = 1) -> np.ndarray:
@@ -45,9 +46,38 @@ def share_of(count: int, batch_size: int, rank: int, ranks: int) -> list[slice]:
     return [slice(start, min(start + batch_size, last)) for start in range(first, last, batch_size)]
 
 
+@cache
+def _on_device(numbers: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.array(numbers, np.float32) * 255).to(device)[:, None, None]
+
+
 def normalise(images: Tensor, statistics: Statistics) -> Tensor:
-    mean, std = to_device(np.array(statistics, np.float32) * 255, images.device)[..., None, None]
+    mean, std = (_on_device(tuple(numbers), images.device) for numbers in statistics)
     return images.to(torch.float32, memory_format=torch.contiguous_format).sub_(mean).div_(std)
+
+
+@dataclass(frozen=True)
+class _Images:
+    """A split, equal to any other of the same rows of the same unchanged files."""
+
+    split: Split = field(compare=False)
+    content: Any
+
+
+@lru_cache(maxsize=4)
+def _decode_all(images: _Images, side: int, device: torch.device) -> Tensor:
+    """Kept, since a process runs many jobs on one data set."""
+    pixels = torch.empty(len(images.split), 3, side, side, dtype=torch.uint8)
+    for index in range(len(pixels)):
+        pixels[index] = centre_square(images.split.image(index), side)
+    return pixels.to(device)
+
+
+def _pixels(split: Split, side: int, device: torch.device) -> Tensor:
+    if isinstance(split, Subset) and isinstance(split.whole, Subset):  # a validation split, or the rest
+        return _pixels(split.whole, side, device)[split.indices]
+    content = (split.whole.state, split.indices.tobytes()) if isinstance(split, Subset) and split.whole.state else split
+    return _decode_all(_Images(split, content), side, device)
 
 
 class _Decoding(Dataset):
@@ -105,7 +135,9 @@ class Feed:
             side = min(side or size, size)
             needed = (len(data.train) + len(data.test)) * 3 * side**2
             require_memory(needed, f"Holding these images at {side} px", "The large recipe reads them as it goes.")
-            self.resident = {split: self._load(split, side) for split in (data.test, data.train)}
+            self.resident = {
+                split: (_pixels(split, side, device), split.labels.to(device)) for split in (data.test, data.train)
+            }
         self.statistics = statistics or self._own_statistics()
         # One loader, whose workers last as long as the feed, serves every epoch and both splits.
         self.items: list[Item] = []
@@ -119,12 +151,6 @@ class Feed:
             generator=torch.Generator(),
             **parallel,  # type: ignore[arg-type]
         )
-
-    def _load(self, split: Split, side: int) -> Batch:
-        pixels = torch.empty(len(split), 3, side, side, dtype=torch.uint8)
-        for index in range(len(split)):
-            pixels[index] = centre_square(split.image(index), side)
-        return pixels.to(self.device), split.labels.to(self.device)
 
     def _own_statistics(self) -> Statistics:
         require(self.resident, "A data set's own mean and std are known only where it is held in memory")

@@ -1,6 +1,7 @@
 """Running one job: find its record on the data that is here, or do the work and write one."""
 
 import hashlib
+import itertools
 import shutil
 import time
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from uvit.runs.records import Facts, Record, is_same_copy
 from uvit.runs.train import pretrain
 from uvit.runs.transfer import transfer
 from uvit.runs.workspace import Workspace
-from uvit.system.errors import MissingData, UvitError, require
+from uvit.system.errors import MissingData, OutOfTime, UvitError, require
 from uvit.system.paths import shown
 from uvit.system.storage import file_hash, locked, timestamp
 from uvit.training.checkpoints import Checkpoints, read_checkpoint
@@ -30,7 +31,15 @@ from uvit.training.machine import Machine
 LOCK_SECONDS = 7
 
 
-def run(job: Job, workspace: Workspace, machine: Machine, rerun: bool = False, need_weights: bool = False) -> Record:
+def run(
+    job: Job,
+    workspace: Workspace,
+    machine: Machine,
+    rerun: bool = False,
+    need_weights: bool = False,
+    wait: bool = False,
+) -> Record:
+    """If another launch is running the job, that is an error, unless this one should `wait` for its record."""
     results = workspace.results
     data = workspace.open(job)
     # The weights behind a hub name may change.
@@ -45,7 +54,7 @@ def run(job: Job, workspace: Workspace, machine: Machine, rerun: bool = False, n
     if not rerun and (known := recorded()):
         return known[0]
     model, parent, pretraining = _parent(job, external, workspace, machine)
-    with _lock(job, results.root, machine):
+    with _lock(job, results.root, machine, wait):
         # Another launch may have finished the job while this one waited for the lock.
         if machine.from_main(rerun or not recorded()):
             if need_weights and workspace.records(job):
@@ -59,7 +68,7 @@ def run(job: Job, workspace: Workspace, machine: Machine, rerun: bool = False, n
 def trained(job: Job, workspace: Workspace, machine: Machine) -> Record:
     """A record of the training `job` that has its weights. Without the data, one made on any copy will do."""
     try:
-        return run(job, workspace, machine, need_weights=True)
+        return run(job, workspace, machine, need_weights=True, wait=True)
     except MissingData:
         if known := workspace.results.with_weights(job.id):
             return known[-1]
@@ -87,19 +96,34 @@ def _parent(
 
 
 @contextmanager
-def _lock(job: Job, root: Path, machine: Machine) -> Iterator[None]:
+def _lock(job: Job, root: Path, machine: Machine, wait: bool) -> Iterator[None]:
+    path = root / "checkpoints/locks" / f"{job.id}.lock"
     with ExitStack() as stack:
-        problem = ""
-        path = root / "checkpoints/locks" / f"{job.id}.lock"
-        try:
-            if machine.is_main:
-                stack.enter_context(locked(path, LOCK_SECONDS))
-        except Timeout:
-            problem = f"{job.id} is already running in another launch, which holds {path}"
-        except UvitError as error:
-            problem = str(error)
-        require(not machine.from_main(bool(problem)), problem or f"The main process could not lock {path}")
+        for attempt in itertools.count():
+            if _acquire(path, stack, machine):
+                break
+            require(wait, f"{job.id} is already running in another launch, which holds {path}")
+            if machine.from_main(machine.runtime.is_out_of_time()):
+                raise OutOfTime(f"{job.id}: another launch is still running it. The same command goes on.")
+            if attempt == 0:
+                machine.say(f"{job.id}: waiting for another launch that is running it")
         yield
+
+
+def _acquire(path: Path, stack: ExitStack, machine: Machine) -> bool:
+    """The main process takes the lock, and every rank learns whether it could."""
+    problem = ""
+    is_taken = False
+    try:
+        if machine.is_main:
+            with machine.waiting():
+                stack.enter_context(locked(path, LOCK_SECONDS))
+    except Timeout:
+        is_taken = True
+    except UvitError as error:
+        problem = str(error)
+    require(not machine.from_main(bool(problem)), problem or f"The main process could not lock {path}")
+    return not machine.from_main(is_taken)
 
 
 def _joined(*fingerprints: str) -> str:

@@ -1,25 +1,20 @@
 """Jobs side by side, one for each core or several on each GPU: two one-thread jobs outrun one two-thread job."""
 
-import gc
-import multiprocessing
 import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
-from pathlib import Path
+from multiprocessing.connection import wait
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
 from uvit.runs.job import Job
-from uvit.runs.run import run
-from uvit.runs.summaries import announcement, difference, summary
+from uvit.runs.summaries import announcement
+from uvit.runs.workers import workers
 from uvit.runs.workspace import Workspace
 from uvit.system.errors import OutOfTime, UvitError, require, require_within
 from uvit.system.resources import available_cores, available_memory
-from uvit.training.machine import Machine, Runtime
+from uvit.training.machine import Runtime
 
 MOST_ON_A_GPU = 8
 BYTES_FOR_A_JOB = 3e9  # of the host's memory; twice as much of a GPU's
@@ -42,38 +37,11 @@ def slots(jobs: list[Job], runtime: Runtime, processes: int | None, jobs_per_gpu
     return [gpus[index % count] for index in range(processes or count * jobs_per_gpu)]
 
 
-def _start_worker(queue: Any, places: list[str | None]) -> None:
-    gc.freeze()  # or the collector keeps searching torch's objects
-    gpu = queue.get()
-    os.environ["UVIT_SIDE_BY_SIDE"] = str(len(places))
-    if gpu is not None:
-        os.environ.update(CUDA_VISIBLE_DEVICES=gpu, UVIT_JOBS_ON_GPU=str(places.count(gpu)))
-    launcher: Any = multiprocessing.parent_process()
-    threading.Thread(target=lambda: (launcher.join(), os._exit(1)), daemon=True).start()  # no orphan keeps a lock
-
-
-def _run_in_worker(job: Job, folders: tuple[Path, Path], runtime: Runtime, rerun: bool) -> tuple[str, UvitError | None]:
-    """What to tell the user, and the error if there was one."""
+def _result(slot: Any) -> tuple[str, UvitError | None]:
     try:
-        record = run(job, workspace := Workspace(*folders), Machine(runtime, bar=False), rerun)
-        return summary(record) + (f"\n{difference(record, workspace)}" if rerun else ""), None
-    except OutOfTime as stop:
-        return str(stop), stop
-    except UvitError as error:
-        return f"{job.id}: failed", error
-    except torch.OutOfMemoryError:
-        return f"{job.id}: failed", UvitError("A job ran out of GPU memory. Lower --jobs-per-gpu or --micro-batch.")
-    finally:
-        torch.compiler.reset()  # torch stops compiling after eight models in one process
-        torch.cuda.empty_cache()
-
-
-def _pool(places: list[str | None]) -> ProcessPoolExecutor:
-    context = multiprocessing.get_context("spawn")
-    queue = context.SimpleQueue()
-    for place in places:
-        queue.put(place)
-    return ProcessPoolExecutor(len(places), context, _start_worker, (queue, places))
+        return slot.recv()
+    except (EOFError, ConnectionError):
+        raise UvitError("A job's process was killed, perhaps for want of memory. Lower --processes.") from None
 
 
 def run_all(
@@ -96,28 +64,29 @@ def run_all(
             errors.append(error)
             return False
 
-    running: dict[Future, Job] = {}
+    running: dict[Any, Job] = {}
     if waiting := list(filter(is_due, wanted())):
         places = slots(waiting, runtime, processes, jobs_per_gpu)
         if len(waiting) == 1 and not waiting[0].holdout:  # a lone job that leads to no others gets the whole machine
             places = places[:1]
         folders = workspace.data_dir, workspace.results.root
-        with _pool(places) as pool, tqdm(total=len(waiting), unit="job", disable=None, smoothing=0, leave=False) as bar:
+        bar = tqdm(total=len(waiting), unit="job", disable=None, smoothing=0, leave=False)
+        with workers(places) as free, bar:
             while running or (waiting and not runtime.is_out_of_time()):
                 for job in [] if runtime.is_out_of_time() else list(waiting):
                     # Jobs that share a training take turns, since the first of them may have to do it.
                     busy = {other.training for other in running.values()} - {None}
-                    if len(running) < len(places) and job.training not in busy:
+                    if free and job.training not in busy:
                         if job.budget != "demo":
                             bar.write(announcement(job, workspace))
-                        running[pool.submit(_run_in_worker, job, folders, runtime, rerun)] = job
+                        free[0].send((job, folders, runtime, rerun))
+                        running[free.pop(0)] = job
                         waiting.remove(job)
                         started.add(job)
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
-                    del running[future]
-                    killed = isinstance(future.exception(), BrokenProcessPool)
-                    require(not killed, "A job's process was killed, perhaps for want of memory. Lower --processes.")
-                    message, error = future.result()
+                for slot in wait(list(running)) if running else ():
+                    message, error = _result(slot)
+                    del running[slot]
+                    free.append(slot)
                     errors += [error] if error else []
                     bar.write(message)
                     bar.update()

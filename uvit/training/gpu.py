@@ -1,69 +1,79 @@
 """What speeds up a small model on CUDA, whose kernels take less time to run than to launch."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import flex_attention
-from torch.nn.functional import scaled_dot_product_attention
 
-from uvit.data.feed import Batch
-
-WARM_UP_PASSES = 3
 # Larger tiles save a quarter of the kernel's time at 577 tokens, but need shared memory that a consumer GPU may lack.
 TILES: Any = {"FORCE_USE_FLEX_ATTENTION": True, "BLOCK_M": 32, "BLOCK_N": 16, "num_warps": 1, "num_stages": 2}
 TILES |= {"BLOCK_M1": 16, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 16}  # of the backward pass
+NARROWEST_HEAD, WIDEST_HEAD = 16, 64
 
 
-@cache
-def _compiled_kernel() -> Any:
-    return torch.compile(flex_attention, dynamic=False)
+def has_tiles() -> bool:
+    """Older versions refuse our options, and head widths that are no power of two."""
+    return torch.__version__ >= "2.7.1"
 
 
-def _attention(
-    q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, dropout_p: float = 0, is_causal: bool = False
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **others: Any,
 ) -> Any:
-    if v.dtype != torch.float32 or not 16 <= v.shape[-1] <= 64 or attn_mask is not None or dropout_p or is_causal:
-        return scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal)
-    kernel = flex_attention if torch.compiler.is_compiling() else _compiled_kernel()  # evaluation is not compiled
-    return kernel(q, k, v, kernel_options=TILES)
+    """In small tiles, in place of torch's fp32 kernel, which would take most of a compiled step's time."""
+    is_plain = attn_mask is None and not (dropout_p or is_causal or others) and query.ndim == 4
+    fits = max(key.shape[-1], value.shape[-1]) <= WIDEST_HEAD and query.shape[:2] == key.shape[:2] == value.shape[:2]
+    if not (is_plain and fits and value.dtype == torch.float32 and torch.compiler.is_compiling()):
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **others)
+    q, k, v = (F.pad(each, (0, max(0, NARROWEST_HEAD - each.shape[-1]))) for each in (query, key, value))
+    mixed: Any = flex_attention(q, k, v, scale=query.shape[-1] ** -0.5, kernel_options=TILES)
+    return mixed[..., : value.shape[-1]]
 
 
-def tiled_attention() -> AbstractContextManager:
-    """In place of torch's fp32 kernel, which would take most of a compiled step's time."""
-    return patch("torch.nn.functional.scaled_dot_product_attention", _attention)
+def kernels() -> dict[Any, Any]:
+    return {F.scaled_dot_product_attention: attention} if has_tiles() else {}
+
+
+def is_ours(model: nn.Module) -> bool:
+    return all(type(layer).__module__.startswith(("torch.", "timm.", "uvit.")) for layer in model.modules())
 
 
 def can_replay(model: nn.Module) -> bool:
-    """A user's block may decide things in Python, which a replay would skip; and warming up would move a buffer."""
-    is_stock = all(type(layer).__module__.startswith(("torch.", "timm.", "uvit.")) for layer in model.modules())
-    return is_stock and not list(model.buffers())
+    """A user's block may decide things in Python, which a replay would skip, so it must say that it does not."""
+    blocks = getattr(model, "blocks", [model])
+    return all(is_ours(block) or getattr(block, "cuda_graph_safe", False) for block in blocks)
 
 
 class Replay:
-    """A forward and backward pass, recorded once as a CUDA graph. Dropout still follows the generator's seed."""
+    """A whole step, recorded once as a CUDA graph. Recording runs nothing. Dropout follows the generator's seed."""
 
-    def __init__(self, backward: Callable[[Batch], Tensor], batch: Batch, model: nn.Module) -> None:
-        self.batch = batch[0].clone(), batch[1].clone()
+    def __init__(self, step: Callable[[tuple[Tensor, ...]], Tensor], batch: tuple[Tensor, ...]) -> None:
+        self.batch = tuple(part.clone() for part in batch)
         self.graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for _ in range(WARM_UP_PASSES):
-                backward(self.batch)
-                model.zero_grad()
-        with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
-            self.loss = backward(self.batch)
-        self.gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+        current = torch.cuda.current_stream()
+        stream = torch.cuda.Stream() if current == torch.cuda.default_stream() else current
+        # Graphs that run at once on several streams would overwrite a shared generator's seed.
+        shared = torch.cuda.default_generators[torch.cuda.current_device()]
+        self.generator = shared.clone_state()
+        former = shared.graphsafe_get_state()
+        shared.graphsafe_set_state(self.generator)
+        try:
+            with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+                self.outcome = step(self.batch)
+        finally:
+            shared.graphsafe_set_state(former)
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: tuple[Tensor, ...], seed: int) -> Tensor:
         for recorded, new in zip(self.batch, batch, strict=True):
             recorded.copy_(new)
+        self.generator.manual_seed(seed)
         self.graph.replay()
-        for parameter, gradient in self.gradients:
-            parameter.grad = gradient
-        return self.loss
+        return self.outcome.clone()

@@ -19,9 +19,9 @@ from uvit.training.step import Trainer
 # fp16's loss scale may halve some 20 times before it fits; a longer run of skipped steps will not recover.
 DIVERGED_AFTER = 30
 # Reading a number back makes the host wait for a GPU, so there it is done once in this many steps.
-GPU_LOG_STEPS = 20
+GPU_LOG_STEPS = 50
 CPU_LOG_STEPS = 1
-Outcomes = list[tuple[Tensor, Tensor]]  # of some steps: the loss and the gradient norm, still on the device
+Outcomes = list[Tensor]  # of some steps: the loss and the gradient norm, still on the device
 
 
 @dataclass
@@ -113,9 +113,11 @@ def train(name: str, trainer: Trainer, checkpoints: Checkpoints, evaluate: Calla
                 reporter.log(progress.step, scores)
             if progress.diverged:
                 break
+            # A run in trouble must not push out its last good checkpoint, so it goes on until it recovers or diverges.
+            if progress.skipped_in_a_row:
+                continue
 
-            # A run in trouble must not push out its last good checkpoint.
-            if (save or stop or progress.step == total) and machine.is_main and not progress.skipped_in_a_row:
+            if (save or stop or progress.step == total) and machine.is_main:
                 checkpoints.save(trainer.state(), asdict(progress))
             if stop and progress.step < total:
                 raise OutOfTime(f"{name}: stopped at step {progress.step} of {total}. The same command goes on.")
@@ -150,6 +152,6 @@ def _share(outcomes: Outcomes, trainer: Trainer, checkpoints: Checkpoints) -> tu
     """Each step's loss and norm over all ranks; and whether to save and to stop, so that all ranks decide alike."""
     machine = trainer.machine
     flags = [machine.is_main and checkpoints.is_due(), machine.runtime.is_out_of_time()]
-    rows = torch.stack([torch.stack([loss, norm / machine.ranks]) for loss, norm in outcomes]).cpu()
+    rows = machine.to_host(torch.stack(outcomes)) / torch.tensor([1, machine.ranks])
     *steps, (save, stop) = machine.sum(torch.cat([rows, torch.tensor([flags])])).tolist()
     return steps, bool(save), bool(stop)

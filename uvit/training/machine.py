@@ -2,14 +2,18 @@
 
 import math
 import os
+import random
 import shutil
 import subprocess
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import psutil
 import torch
 import tyro
@@ -90,13 +94,16 @@ def _threads_asked() -> int | None:
 
 
 class Machine:
-    def __init__(self, runtime: Runtime, bar: bool = True) -> None:
+    """Jobs that share a process take turns: a job holds `turn`, and lets go of it only while it waits."""
+
+    def __init__(self, runtime: Runtime, bar: bool = True, turn: "threading.Lock | None" = None) -> None:
         self.runtime = runtime
         self.bar = bar
+        self.turn = turn
         runtime.require_usable_gpu()
         several = int(os.environ.get("WORLD_SIZE", 1)) > 1
-        # Left to itself, accelerate would run several CPU ranks as unconnected copies.
-        cpu = runtime.wants_cpu() or (several and not torch.cuda.is_available())
+        # Left to itself, accelerate would run CPU ranks as unconnected copies, and take a Mac's untested MPS.
+        cpu = runtime.wants_cpu() or not (torch.cuda.is_available() or "ACCELERATE_TORCH_DEVICE" in os.environ)
         # The other ranks wait while the first reads a large data set for the first time.
         group = InitProcessGroupKwargs("gloo" if cpu else "nccl", timeout=timedelta(hours=3))
         # accelerate fixes one precision for the life of a process, and a notebook runs many recipes.
@@ -144,13 +151,35 @@ class Machine:
             examples = 360_000 * self.threads / units
         return min(max(8, 2 ** (max(1, int(examples)).bit_length() - 1)), 8192)
 
-    def seed_dropout(self, seed: int) -> None:
-        generator: Any = torch.default_generator if self.device.type == "cpu" else getattr(torch, self.device.type)
-        generator.manual_seed(seed)
+    def seed(self, seed: int) -> None:
+        """Seed every generator that a block may draw from."""
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            getattr(torch, self.device.type).manual_seed(seed)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        if self.turn:
+            self.turn.release()
+        try:
+            yield
+        finally:
+            if self.turn:
+                self.turn.acquire()
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cuda:
+            computed = torch.cuda.Event(blocking=True)
+            computed.record()
+            with self.waiting():
+                computed.synchronize()
+        return tensor.cpu()
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over ranks, on the CPU."""
-        return (self.accelerator.reduce(tensor.to(self.device), "sum") if self.ranks > 1 else tensor).cpu()
+        return self.to_host(self.accelerator.reduce(tensor.to(self.device), "sum") if self.ranks > 1 else tensor)
 
     def from_main(self, number: int) -> int:
         return int(self.sum(torch.tensor([int(number) if self.is_main else 0])))
@@ -161,4 +190,5 @@ class Machine:
 
     def provenance(self) -> dict[str, Any]:
         counts = {"processes": self.ranks, "threads": self.threads, "workers": self.workers}
-        return {**provenance.CODE, "hardware": self.hardware, **counts, "tf32": self.device.type == "cuda"}
+        tf32 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
+        return {**provenance.CODE, "hardware": self.hardware, **counts, "tf32": tf32}

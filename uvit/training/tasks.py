@@ -22,6 +22,7 @@ MOST_EVALUATION_WINDOWS = 4096
 
 class Task(ABC):
     examples: int  # in an epoch
+    evaluated: int  # examples in the evaluation set
     tokens = 1  # in an example
 
     @abstractmethod
@@ -32,7 +33,16 @@ class Task(ABC):
     def evaluation(self, batch_size: int, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
         """This rank's share of the evaluation set."""
 
-    def loss(self, model: torch.nn.Module, batch: Batch, seed: int, step: int) -> Tensor:
+    def even_batch(self, most: int, ranks: int) -> int:
+        """The size that cuts the evaluation set most evenly, since each size is compiled anew."""
+        share = math.ceil(self.evaluated / ranks)
+        return math.ceil(share / math.ceil(share / most))
+
+    def mixed(self, batch: Batch, seed: int, step: int) -> tuple[Tensor, ...]:
+        """What `loss` takes."""
+        return batch
+
+    def loss(self, model: torch.nn.Module, batch: tuple[Tensor, ...]) -> Tensor:
         """Summed over the batch's examples."""
         inputs, labels = batch
         summed = F.cross_entropy(model(inputs).float().flatten(0, -2), labels.flatten(), reduction="sum")
@@ -45,6 +55,7 @@ class Images(Task):
         self.recipe = recipe
         self.tokens = tokens
         self.examples = len(feed.data.train)
+        self.evaluated = len(feed.data.test)
 
     def training(self, seed: int, epoch: int, batch_size: int, parts: list[np.ndarray]) -> Iterator[Batch]:
         return self.feed.training(seed, epoch, batch_size, parts)
@@ -52,13 +63,21 @@ class Images(Task):
     def evaluation(self, batch_size: int, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
         return self.feed.plain(self.feed.data.test, batch_size, rank, ranks)
 
-    def loss(self, model: torch.nn.Module, batch: Batch, seed: int, step: int) -> Tensor:
-        images, partners, own = mix(*batch, self.recipe.augmentation, seed, step)
+    def mixed(self, batch: Batch, seed: int, step: int) -> tuple[Tensor, ...]:
+        settings = self.recipe.augmentation
+        if not (settings.mixup or settings.cutmix):
+            return batch
+        images, partners, own = mix(*batch, settings, seed, step)
+        return images, batch[1], partners, torch.full((), own, device=images.device)
+
+    def loss(self, model: torch.nn.Module, batch: tuple[Tensor, ...]) -> Tensor:
+        images, labels, *mixing = batch
         logits = model(images).float()
         smoothing = self.recipe.label_smoothing
-        loss = F.cross_entropy(logits, batch[1], reduction="sum", label_smoothing=smoothing)
-        if own == 1:
+        loss = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+        if not mixing:
             return loss
+        partners, own = mixing
         return own * loss + (1 - own) * F.cross_entropy(logits, partners, reduction="sum", label_smoothing=smoothing)
 
 
@@ -70,6 +89,7 @@ class Features(Task):
         self.mean, self.std = mean, std
         self.train, self.test = (((features - mean) / std, labels) for features, labels in (train, test))
         self.examples = len(train[1])
+        self.evaluated = len(test[1])
 
     def training(self, seed: int, epoch: int, batch_size: int, parts: list[np.ndarray]) -> Iterator[Batch]:
         features, labels = self.train
@@ -92,6 +112,9 @@ class Characters(Task):
         self.test = text.test.to(device)
         self.tokens = context
         self.examples = (recipe.epoch_steps or 1) * recipe.batch_size
+        starts = np.arange(0, len(self.test) - context, context)
+        self.starts = starts[:: math.ceil(len(starts) / MOST_EVALUATION_WINDOWS)]
+        self.evaluated = len(self.starts)
 
     def _windows(self, text: Tensor, starts: np.ndarray) -> Batch:
         windows = text[to_device(starts[:, None] + np.arange(self.tokens + 1), text.device)].long()
@@ -103,6 +126,5 @@ class Characters(Task):
             yield self._windows(self.train, (draws * (len(self.train) - self.tokens)).astype(int))
 
     def evaluation(self, batch_size: int, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
-        starts = np.arange(0, len(self.test) - self.tokens, self.tokens)
-        starts = starts[:: math.ceil(len(starts) / MOST_EVALUATION_WINDOWS)]
-        return (self._windows(self.test, starts[part]) for part in share_of(len(starts), batch_size, rank, ranks))
+        parts = share_of(self.evaluated, batch_size, rank, ranks)
+        return (self._windows(self.test, self.starts[part]) for part in parts)
