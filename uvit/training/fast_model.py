@@ -101,11 +101,14 @@ def _compiled(blocks: list[Any], kernels: Kernels) -> list[Any]:
 def fast_model(model: Any, machine: Machine) -> nn.Module:
     if not hasattr(model, "blocks"):  # a linear probe
         return model
-    on_cpu = machine.device.type == "cpu"
-    kernels = cpu.kernels(machine.hardware) if on_cpu else gpu.kernels() if machine.device.type == "cuda" else {}
     blocks = list(model.blocks)
-    if on_cpu and _needs_only_cls(model):
-        blocks[-1] = ClsOnly(blocks[-1])
+    kernels: Kernels = {}
+    if machine.device.type == "cpu":
+        kernels = cpu.kernels(machine.hardware)
+        if _needs_only_cls(model):
+            blocks[-1] = ClsOnly(blocks[-1])
+    elif machine.device.type == "cuda" and machine.runtime.compile:
+        kernels = gpu.kernels()
     blocks = _compiled(blocks, kernels) if machine.runtime.compile else [WithKernels(each, kernels) for each in blocks]
     twin = copy.copy(model)
     twin._modules = dict(model._modules)

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import flex_attention
 # Larger tiles save a quarter of the kernel's time at 577 tokens, but need shared memory that a consumer GPU may lack.
 TILES: Any = {"FORCE_USE_FLEX_ATTENTION": True, "BLOCK_M": 32, "BLOCK_N": 16, "num_warps": 1, "num_stages": 2}
 TILES |= {"BLOCK_M1": 16, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 16}  # of the backward pass
-NARROWEST_HEAD, WIDEST_HEAD = 16, 64
+MOST_TOKENS_IN_A_TILE = 32
 
 
 def has_tiles() -> bool:
@@ -28,18 +28,24 @@ def attention(
     is_causal: bool = False,
     **others: Any,
 ) -> Any:
-    """In small tiles, in place of torch's fp32 kernel, which would take most of a compiled step's time."""
-    is_plain = attn_mask is None and not (dropout_p or is_causal or others) and query.ndim == 4
-    fits = max(key.shape[-1], value.shape[-1]) <= WIDEST_HEAD and query.shape[:2] == key.shape[:2] == value.shape[:2]
-    if not (is_plain and fits and value.dtype == torch.float32 and torch.compiler.is_compiling()):
-        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **others)
-    q, k, v = (F.pad(each, (0, max(0, NARROWEST_HEAD - each.shape[-1]))) for each in (query, key, value))
-    mixed: Any = flex_attention(q, k, v, scale=query.shape[-1] ** -0.5, kernel_options=TILES)
-    return mixed[..., : value.shape[-1]]
+    """In place of torch's fp32 kernel, which would take most of a compiled step's time."""
+    is_plain = attn_mask is None and not (dropout_p or is_causal or others) and value.dtype == torch.float32
+    if is_plain and query.ndim == 4 and query.shape == key.shape:
+        widths = key.shape[-1], value.shape[-1]
+        if key.shape[-2] <= MOST_TOKENS_IN_A_TILE and max(widths) <= 128 and key.shape[:3] == value.shape[:3]:
+            return torch.ops.uvit.short_attention(query, key, value)
+        if all(16 <= width <= 64 for width in widths):
+            return flex_attention(query, key, value, kernel_options=TILES)
+    return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **others)
 
 
 def kernels() -> dict[Any, Any]:
-    return {F.scaled_dot_product_attention: attention} if has_tiles() else {}
+    """For a compiled model."""
+    if not has_tiles():
+        return {}
+    import uvit.training.short_attention  # noqa: F401  (registers the operator, and needs Triton)
+
+    return {F.scaled_dot_product_attention: attention}
 
 
 def is_ours(model: nn.Module) -> bool:
