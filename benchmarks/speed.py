@@ -139,7 +139,7 @@ def our_photo_training(threads: int, files: list[Path], arch: str) -> Work:
     """The paper's large recipe at the Small scale, from JPEG files to the optimiser."""
     split = FileSplit(files[0].parents[1], [(file.parent.name, file.name, 0) for file in files] * 1000)
     shape = (VIT_SHAPES if arch == "vit" else UVIT_SHAPES)["small"]
-    batch, steps = (256, 100) if ON_GPU else (PHOTO_BATCH, 2)
+    batch, steps = (256, 75) if ON_GPU else (PHOTO_BATCH, 2)
     job = Job(kind="train", model=ModelSpec(arch, *shape, 224, 16), recipe=RECIPES["large"].with_batch_size(batch))
     machine = Machine(Runtime(threads=threads, compile=ON_GPU))
     trainer = prepare(job, Data(list(map(str, range(1000))), split, split), machine)

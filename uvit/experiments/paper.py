@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from uvit.experiments import studies
+from uvit.experiments import headline, studies
 from uvit.experiments.configurations import segmentation, toy_training, transfer
 from uvit.experiments.presets import SCALES, Shape
 from uvit.experiments.selection import NAMES, PAIR, TOY_PAIR, Selection
@@ -109,6 +109,9 @@ EXPERIMENTS: dict[str, Callable[[Selection], Iterator[Entry]]] = {
     "qk_norm": studies.qk_norm,
     "nanogpt": studies.nanogpt,
     "text": studies.text,
+    "headline": headline.headline,
+    "schedules": headline.schedules,
+    "toy_vit": headline.toy_vit,
 }
 ON_TEXT = ("nanogpt", "text")
 ON_ANY_DATA = ("compare", "rates", "controls", "muon", "qk_norm")
