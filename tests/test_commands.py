@@ -61,6 +61,11 @@ def test_a_printed_command_runs_as_typed_and_on_two_ranks(tmp_path, typed):
     assert [record.run["processes"] for (record,) in records] == [1, 2]
 
 
+def test_a_comparison_states_a_mismatch_that_no_width_removes(typed):
+    output = typed("uvit", "compare", "uvit", "vit", "xvit", "--budget", "demo", "--scale", "small", "--dry-run")
+    assert f"ViT has {1 - 10_538 / 11_126:.1%} fewer parameters than uViT" in output and "xViT has" not in output
+
+
 def test_the_estimate_is_timed_with_the_users_threads(typed, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     assert "3 threads each" in typed("uvit", "run", "rates", "--dry-run")

@@ -39,6 +39,11 @@ def digest(description: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:10]
 
 
+def joined(*fingerprints: str) -> str:
+    """One fingerprint for all the inputs of a job."""
+    return hashlib.sha256("".join(fingerprints).encode()).hexdigest() if len(fingerprints) > 1 else fingerprints[0]
+
+
 @dataclass(frozen=True)
 class External:
     """Weights that no job here made: a hub name, or the hash of a file."""

@@ -10,7 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from uvit.models.weights import WEIGHTS_FILE, embedded_config
+from uvit.models.weights import WEIGHTS_FILE
+from uvit.runs.format1 import are_weights_of, is_same_copy
 from uvit.runs.job import Job, digest
 from uvit.system.errors import UvitError, require
 from uvit.system.storage import file_hash, write_atomically
@@ -72,14 +73,6 @@ class Record:
         third = len(losses) // 3
         early, middle = min(losses[:third]), fmean(losses[third:-third])
         return losses[-1] > 0.99 * losses[0] or (middle > early and losses[-1] > 0.9 * early)
-
-
-def is_same_copy(fingerprint: str, written: str, facts: Facts) -> bool:
-    """Whether something written at that time, with that fingerprint of either format, is of the copy `facts`."""
-    former = facts.get("formerly", {})
-    return fingerprint == facts["fingerprint"] or (
-        fingerprint == former.get("fingerprint") and former["since"] <= written
-    )
 
 
 def _strict(value: Any) -> Any:
@@ -165,10 +158,7 @@ class Results:
     def checked_weights(self, record: Record) -> Path:
         if (path := self.weights(record)) is None:
             raise UvitError(f"{record.id} diverged, so it has no weights")
-        if expected := record.details.get("weights_sha256"):
-            genuine = file_hash(path) == expected
-        else:  # format 1 kept no hash
-            shape = {name: value for name, value in record.job["model"].items() if name != "source"}
-            genuine = embedded_config(path).get("model_args") == shape
+        expected = record.details.get("weights_sha256")
+        genuine = file_hash(path) == expected if expected else are_weights_of(path, record.job["model"])
         require(genuine, f"{path} is not the file that {record.name} wrote. Restore it, or delete it to train again.")
         return path

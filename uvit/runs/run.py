@@ -1,6 +1,5 @@
 """Running one job: find its record on the data that is here, or do the work and write one."""
 
-import hashlib
 import itertools
 import shutil
 import time
@@ -15,16 +14,17 @@ from filelock import Timeout
 from uvit.models.architectures import require_vision_transformer
 from uvit.models.spec import ModelSpec
 from uvit.models.weights import find_file, load_model
+from uvit.runs import format1
 from uvit.runs.analyse import analyse
-from uvit.runs.job import External, Job, describe
-from uvit.runs.records import Facts, Record, is_same_copy
+from uvit.runs.job import External, Job, describe, joined
+from uvit.runs.records import Facts, Record
 from uvit.runs.train import pretrain
 from uvit.runs.transfer import transfer
 from uvit.runs.workspace import Workspace
 from uvit.system.errors import MissingData, OutOfTime, UvitError, require
 from uvit.system.paths import shown
 from uvit.system.storage import file_hash, locked, timestamp
-from uvit.training.checkpoints import Checkpoints, read_checkpoint
+from uvit.training.checkpoints import Checkpoints
 from uvit.training.machine import Machine
 
 # The decoding workers of a killed run hold its lock for up to five seconds more.
@@ -126,24 +126,6 @@ def _acquire(path: Path, stack: ExitStack, machine: Machine) -> bool:
     return not machine.from_main(is_taken)
 
 
-def _joined(*fingerprints: str) -> str:
-    return hashlib.sha256("".join(fingerprints).encode()).hexdigest() if len(fingerprints) > 1 else fingerprints[0]
-
-
-def _stored_order(job: Job, own: Facts, pretraining: Facts | None, workspace: Workspace) -> str | None:
-    """If the job was begun or recorded in format 1, whose runs saw the data in its files' order: its fingerprint."""
-    if "formerly" not in own:
-        return None
-    copies = [own, pretraining] if pretraining else [own]
-    former = _joined(*(copy.get("formerly", copy)["fingerprint"] for copy in copies))
-    for path in sorted(workspace.results.work_folder(job).rglob("step-*.safetensors")):
-        if checkpoint := read_checkpoint(path):
-            unchanged = is_same_copy(own["formerly"]["fingerprint"], timestamp(path.stat().st_mtime), own)
-            return former if unchanged and checkpoint[1]["fingerprint"] == former else None
-    first = workspace.find(job)
-    return former if first and (first.format_version == 1 or first.data.get("order") == "stored") else None
-
-
 def _flops_of_a_step(spec: ModelSpec, batch: int) -> float:
     """Roughly: 6 for each weight and token, and a layer's weights lie between uViT's 4 D² and ViT's 12 D²."""
     return 6 * 8 * spec.embed_dim**2 * spec.depth * spec.tokens * batch
@@ -155,18 +137,18 @@ def _work(
     results = workspace.results
     started = time.monotonic()
     own: Facts = data.facts if data else {"fingerprint": "" if pretraining else "0" * 64, "official": True}
-    if former := _stored_order(job, own, pretraining, workspace):
+    if former := format1.begun_fingerprint(own, pretraining, results.work_folder(job), workspace.find(job)):
         data = data.as_stored
         own = data.facts | {"order": "stored"}
     if job.model and job.holdout:
         data = data.held_out(job.holdout)
         own |= data.facts
     if pretraining:
-        both = _joined(own["fingerprint"], pretraining["fingerprint"])
+        both = joined(own["fingerprint"], pretraining["fingerprint"])
         own = own | {"own_fingerprint": own["fingerprint"], "fingerprint": both, "pretraining": pretraining}
     name = results.free_name(job, own["fingerprint"])
     folder = results.work_folder(job)
-    inputs = former or _joined(own["fingerprint"], *([parent["weights_sha256"]] if parent else []))
+    inputs = former or joined(own["fingerprint"], *([parent["weights_sha256"]] if parent else []))
     checkpoints = Checkpoints(folder, inputs, results.root / "checkpoints/logs", machine.runtime.checkpoint_seconds)
 
     if job.spec:  # someone else's model may be of any size, and keeps every thread
