@@ -160,7 +160,7 @@ def test_the_manuals_fine_tuning_gives_a_model_that_labels_new_images(tmp_path, 
     for channel, name in enumerate(("red", "green", "blue")):
         put(tmp_path / f"unsorted/{name}.jpg", encoded(picture(channel, channel=channel), "JPEG"))
     tune, evaluate, predict = examples(PAGE, "bash")[1].splitlines()
-    assert not shell(f"{tune} --rates 0.003 --batch-size 10")[2]
+    assert not shell(f"{tune} --rates 0.003 --batch-size 30")[2]
     (record,) = (json.loads(path.read_text())["metrics"] for path in tmp_path.glob("pets-results/*/*.json"))
     top1, _, loss = map(float, re.findall(r"\d+\.\d+", shell(evaluate)[0]))
     assert (top1, loss) == pytest.approx((record["top1"], record["loss"]), abs=1e-3)
