@@ -30,6 +30,7 @@ dependencies:
   - scikit-learn
   - scipy
   - tqdm
+  - wrapt
   - pip
   - pip:
       - --editable .[dev]
