@@ -1,5 +1,6 @@
 """Small data sets on disk, and ways to run jobs on them in this process or in real ones."""
 
+import csv
 import io
 import json
 import os
@@ -20,10 +21,11 @@ from uvit.data.catalogue import open_data
 from uvit.experiments.paper import entries
 from uvit.experiments.presets import BUDGETS
 from uvit.experiments.selection import Selection
-from uvit.report.runs import collect
+from uvit.report.collect import collect
 from uvit.runs.job import describe
 from uvit.runs.records import Record
 from uvit.runs.run import run
+from uvit.runs.sweep import trial
 from uvit.runs.train import prepare
 from uvit.runs.workspace import Workspace
 from uvit.training.machine import Machine, Runtime
@@ -177,31 +179,58 @@ def scrambled(model):
     return model.double()
 
 
-def invent(
-    scores, experiment="table5", budget="laptop", copy="a", data=None, losses=None, holdout=None, lr=None, **chosen
-):
-    """Made-up records, from {(model, seed): top-1}, for every group of an experiment. None is a diverged run."""
-    method = chosen.pop("method", None)
+def invent(scores, experiment="table5", budget="laptop", copy="a", data=None, losses=None, swept=False, **chosen):
+    """Made-up records, from {(model, seed): top-1}, for every group of an experiment. None is a diverged run.
+
+    With `swept`, each model also gets a sweep that peaks at its preset rate.
+    """
+    lr, holdout = chosen.pop("lr", None), chosen.pop("holdout", None)
     workspace, chosen = Workspace(), {"scales": ("small",), "datasets": ("cifar100",)} | chosen
+
+    def write(job, top1, losses=()):
+        facts = {"name": job.dataset, "fingerprint": copy * 64, "layout": "Parquet", "official": False}
+        facts |= {"classes": 100, "train_images": 100_000, "eval_images": 10_000, **(data or {})}
+        name = workspace.results.free_name(job, copy * 8)
+        record = Record(
+            id=job.id, name=name, job=describe(job), data=facts, run={"finished": name, "precision": "fp32"}
+        )
+        record.metrics, record.status = ({"top1": top1, "loss": 1 / top1}, "done") if top1 else ({}, "diverged")
+        record.history, record.details = [{"loss": loss} for loss in losses], {"parameters": 1000 * job.model.embed_dim}
+        workspace.results.write(record, published=False)
+
     for entry in entries(experiment, Selection(BUDGETS[budget], workspace, **chosen)):
         for (model, seed), top1 in scores.items():
-            if model == entry.model and method in (None, entry.method):
-                job = (entry.job.at_rate(lr, holdout) if lr else entry.job).with_seed(seed)
-                facts = {"name": job.dataset, "fingerprint": copy * 64, "layout": "Parquet", "official": False}
-                facts |= {"classes": 100, "train_images": 100_000, "eval_images": 10_000, **(data or {})}
-                name = workspace.results.free_name(job, copy * 8)
-                record = Record(
-                    id=job.id, name=name, job=describe(job), data=facts, run={"finished": name, "precision": "fp32"}
-                )
-                record.metrics, record.status = ({"top1": top1, "loss": 1 / top1}, "done") if top1 else ({}, "diverged")
-                record.history = [{"loss": loss} for loss in (losses or {}).get((model, seed), ())]
-                workspace.results.write(record, published=False)
+            if model == entry.model:
+                job = entry.job.at_rate(lr, holdout) if lr else entry.job
+                write(job.with_seed(seed), top1, (losses or {}).get((model, seed), ()))
+        for power in range(-4, 5) if swept else ():
+            write(trial(entry.job, entry.job.recipe.lr * 2.0**power), 20 - abs(power))
 
 
 def runs_of(experiment="table5", budget="laptop", results=None, **chosen):
-    return collect(experiment, Selection(BUDGETS[budget], Workspace(results_dir=results), **chosen)).query(
-        "stage == 'final'"
-    )
+    return collect(experiment, Selection(BUDGETS[budget], Workspace(results_dir=results), **chosen))[0]
+
+
+def code_of(name):
+    notebook = json.loads((ROOT / f"notebooks/{name}.ipynb").read_bytes())
+    return ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+
+
+def run_notebook(name, until=None, **parameters):
+    """In this process, as far as the cell that holds `until`. Gives the notebook's names."""
+    defaults, *cells = code_of(name)
+    exec(defaults, names := {})
+    names |= parameters
+    for cell in cells:
+        exec(cell, names)
+        if until and until in cell:
+            break
+    return names
+
+
+def saved_rows(name, folder=None):
+    with Path(folder or os.environ["UVIT_FIGURES_DIR"], f"{name}.csv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
 
 
 def pair_of(vit, uvit, names=("ViT", "uViT")):

@@ -124,7 +124,9 @@ def test_comparing_the_documented_block_on_ones_own_images(tmp_path):
     output = finish(start("-m", "uvit.cli", "compare", "vit", "my_module:Block", *settings, cwd=tmp_path))
     assert output.index("FLOPs") < output.index("top1")
 
-    runs, rows = uvit.records(), list(csv.DictReader((tmp_path / "figures/compare.csv").open()))
+    table = min(tmp_path.glob("figures/compare_*.csv"))
+    runs, rows = uvit.records(), list(csv.DictReader(table.open()))
+    table.unlink()
     finals = runs[runs.holdout.isna()].pivot(index="seed", columns="arch", values="top1")
     for row, arch in zip(rows, ("vit", "my_module:Block"), strict=True):
         scores = runs[(runs.arch == arch) & runs.holdout.notna()].set_index("lr").top1.sort_index()
@@ -136,5 +138,5 @@ def test_comparing_the_documented_block_on_ones_own_images(tmp_path):
     parameters = {"archs": "vit,my_module:Block", "dataset": root, "budget": "demo", "epochs": 2, "batch_size": 32}
     words = [word for name, value in parameters.items() for word in ("-p", name, value)]
     finish(start("-m", "papermill", ROOT / "notebooks/compare.ipynb", "out.ipynb", *words, cwd=tmp_path))
-    shown = csv.DictReader((tmp_path / "figures/compare_demo.csv").open())
+    shown = csv.DictReader(table.open())
     assert {row["Top-1"] for row in shown} == {row["Top-1"] for row in rows} and len(uvit.records()) == len(runs)

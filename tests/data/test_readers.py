@@ -21,7 +21,7 @@ from uvit.cli import commands as cli
 from uvit.data.catalogue import open_data
 from uvit.data.images import Crop, decode
 from uvit.data.masks import Masks
-from uvit.report import photographs
+from uvit.report import load_photos
 from uvit.system.errors import BadImage, MissingData, UvitError
 
 SEEDS = count()
@@ -71,11 +71,11 @@ def test_phone_photos_come_upright(tmp_path):
     exif[0x0112] = 6  # the stored left edge is the top
     put(tmp_path / "IMG 1.JPG", encoded(image, "JPEG", exif=exif))
     put(tmp_path / "._IMG 1.JPG", "junk")
-    (photo,) = photographs(tmp_path, 40).values()
+    (photo,) = load_photos(tmp_path, 40).values()
     assert photo[:, :15].min() > 240 and photo[:, 25:].max() < 15
     put(tmp_path / "IMG 2.HEIC", "")
     with pytest.raises(UvitError, match="Export them as JPEG"):
-        photographs(tmp_path, 40)
+        load_photos(tmp_path, 40)
 
 
 @pytest.mark.parametrize("name", ["val", "valid", "Validation", "test"])
@@ -334,7 +334,7 @@ def test_text_is_its_characters_however_it_was_saved(tmp_path, encoding):
 
 @pytest.mark.parametrize("options", [{}, {"subsampling": 0}, {"progressive": True}])
 def test_decoding_only_a_crop_of_a_jpeg_gives_the_pixels_of_the_whole(options):
-    content = encoded(TF.to_pil_image(photographs(size=300)["temple"]), "JPEG", **options)
+    content = encoded(TF.to_pil_image(load_photos(size=300)["temple"]), "JPEG", **options)
     whole, random = decode(content, "photo"), np.random.default_rng(0)
     for box in random.integers([0, 0, 64, 64], [150, 150, 150, 150], (20, 4)).tolist():
         exact, shrunk = (decode(content, "photo", Crop(lambda *_, box=box: box, side)) for side in (300, 32))

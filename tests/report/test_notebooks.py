@@ -1,23 +1,33 @@
-import ast
-import csv
 import json
 import re
 import shutil
+import sys
+from urllib.parse import unquote
 
 import nbformat
 import pytest
-from harness import ROOT, finish, invent, pair_of, start
+from harness import ROOT, code_of, finish, run_notebook, saved_rows, start
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
 
-from uvit.report import Study, Table, parameters, reproduce
+from uvit import report
+from uvit.report import parameters, reproduce
 from uvit.report.pages import NOTEBOOKS, write_report
-from uvit.system import paths
 from uvit.system.errors import UvitError
 
 
-def code_of(name):
-    return [
-        cell.source for cell in nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4).cells if cell.cell_type == "code"
-    ]
+@pytest.fixture
+def jupyter(monkeypatch):
+    """Runs cells in a real IPython, in this process. Gives the first error."""
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython replaces it
+    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+
+    def run(*cells):
+        errors = (shell.run_cell(cell, store_history=True).error_in_exec for cell in cells)
+        return next((str(error) for error in errors if error), None)
+
+    yield run
+    InteractiveShell.clear_instance()
 
 
 def test_parameters_arrive_as_text():
@@ -39,7 +49,7 @@ def test_parameters_arrive_as_text():
 )
 def test_a_bad_value_names_the_valid_ones(given, valid):
     with pytest.raises(UvitError, match=valid):
-        Study(given, " ".join(given))
+        report.use_parameters(**given)
 
 
 def test_only_the_defaults_reach_the_committed_figures(monkeypatch):
@@ -48,55 +58,54 @@ def test_only_the_defaults_reach_the_committed_figures(monkeypatch):
     assert not any(map(parameters.are_defaults, ({"budget": "demo"}, {"scale": "base"}, {"seeds": 0}, {"train": True})))
 
 
-def test_a_cell_run_after_a_change_of_parameters_follows_them(tmp_path, monkeypatch):
-    """As in JupyterLab: run all, change the parameters, and run only a table's cell."""
-    monkeypatch.delenv("UVIT_FIGURES_DIR")
-    monkeypatch.delenv("UVIT_RESULTS_DIR")
-    monkeypatch.setattr(paths, "home", lambda: tmp_path)
-    shutil.copytree(ROOT / "results/records", tmp_path / "results/records")
-    defaults, setup, *cells = code_of("table5")
-    (table,), namespace = [cell for cell in cells if "table5_{budget}" in cell], {}
-    for cell in (defaults, setup, table, 'budget, scale = "paper", "small"', table):
-        exec(cell, namespace)
-    assert [path.name for path in tmp_path.glob("paper_figures/*.csv")] == ["table5_laptop.csv"]
-    rows = csv.DictReader((tmp_path / "paper_figures/local/table5_paper.csv").open())
-    assert {row["Shape"] for row in rows} == {"12x6x384", "12x8x640"}
-    namespace["scale"] = "base"
-    with pytest.raises(UvitError, match="parameters have changed"):
-        namespace["study"].show("stale", Table("", namespace["runs"]))
+def test_a_misspelt_parameter_is_refused_though_the_kernel_remembers_the_right_one(jupyter, capsys):
+    defaults, setup, read, *_ = code_of("table5")
+    misspelt = defaults.replace("scale = None", 'scael = "large"')
+    assert "no parameter 'scael'. Did you mean 'scale'?" in jupyter(misspelt, setup)
+    assert capsys.readouterr().out.strip().count("\n") == 0, "the error is one line"
+    assert jupyter(defaults.replace("scale = None", 'scale = "base"'), setup, read) is None
+    assert "'scael'" in jupyter(misspelt, setup) and "'scael'" in jupyter(misspelt, read)
+    assert "'seed'" in jupyter(defaults + '\nseed = "0"', setup)
+    assert "'dataset'" in jupyter(defaults + '\ndataset = "cifar10"', setup)
+    assert "no longer sets 'scale'" in jupyter(defaults.replace("scale = None", "#"), setup)
+
+
+def test_nothing_is_saved_under_other_parameters_than_it_was_read_with(jupyter, tmp_path):
+    defaults, setup, read, *cells = code_of("table5")
+    changed = defaults.replace('budget = "laptop"', 'budget = "paper"')
+    (table,) = (cell for cell in cells if 'f"table5_{budget}"' in cell)
+    assert "parameters have changed" in jupyter(defaults, setup, read, changed, table)
+    assert "parameters have changed" in jupyter(setup, table) and not (tmp_path / "figures").exists()
+    assert jupyter(read, table) is None and saved_rows("table5_paper")[0]["Shape"] == "12x6x384"
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_a_committed_notebook(name):
-    notebook, (_, *cells) = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4), code_of(name)
+    notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code"), "it is executed"
-    assert not any(path in json.dumps(notebook) for path in (f"{ROOT}/", "site-packages", "/tmp/"))
-    assert not re.search(r"(from|import) uvit\.(?!report\b)", "\n".join(cells))
-    assert not reproduce._overrides(name, {}), "it is saved with its defaults"
-    for cell in cells:
-        names = [node for node in ast.walk(ast.parse(cell)) if isinstance(node, ast.Name | ast.arg)]
-        bound = {
-            getattr(node, "arg", None) or node.id
-            for node in names
-            if not isinstance(getattr(node, "ctx", None), ast.Load)
-        }
-        used = {getattr(node, "id", None) for node in names}
-        assert not (used - bound) & {"runs", "paper", "pair", "sweeps"}, "no cell relies on runs that another read"
+    assert not any(path in json.dumps(notebook) for path in (f"{ROOT}/", "site-packages", "/tmp/", '"stderr"'))
+    assert code_of(name)[0].startswith("# Parameters:") and not reproduce._overrides(name, {}), "it has its defaults"
 
 
-def test_papermill_as_typed_trains_nothing_and_prints_the_commands(tmp_path):
+@pytest.mark.parametrize("name", ["compare", "controls", "figure2", "layers", "protocol", "table3", "table4", "text"])
+def test_with_no_records_a_notebook_says_so(name, drawn):
+    run_notebook(name)
+    assert any(text.get_text() == "not run" for axes in next(iter(drawn)).axes for text in axes.texts)
+
+
+def test_papermill_as_typed_trains_nothing_and_prints_the_command(tmp_path):
     finish(start("-m", "papermill", "notebooks/table5.ipynb", tmp_path / "out.ipynb", "-p", "scale", "base", cwd=ROOT))
-    assert {row["Shape"] for row in csv.DictReader((tmp_path / "figures/table5.csv").open())} == {
-        "12x12x768",
-        "12x16x1280",
-    }
-    assert "uvit/pretrain.py --budget paper --arch uvit --scale base" in (tmp_path / "out.ipynb").read_text()
+    assert {row["Shape"] for row in saved_rows("table5")} == {"12x12x768", "12x16x1280"}
+    assert "uvit run table5 --budget paper --scale base" in (tmp_path / "out.ipynb").read_text()
     assert not (tmp_path / "results").exists()
 
 
 def test_the_report_ignores_saved_parameters_and_is_written_though_notebooks_fail(tmp_path, monkeypatch):
     source = shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
-    for name, cell in (("table1", 'budget = "paper"\nscale = None'), ("table2", "# Parameters\nscael = 1")):
+    for name, cell in (
+        ("table1", '# Parameters:\nbudget = "paper"\nscale = None'),
+        ("table2", "# Parameters\nscael = 1"),
+    ):
         notebook = nbformat.read(source / f"{name}.ipynb", 4)
         if name == "table1":
             notebook.cells[1].source = cell
@@ -105,23 +114,36 @@ def test_the_report_ignores_saved_parameters_and_is_written_though_notebooks_fai
         nbformat.write(notebook, source / f"{name}.ipynb")
     monkeypatch.setattr(reproduce, "SOURCE", source)
     monkeypatch.setattr(reproduce, "MOST_AT_ONCE", 1)
-    invent(pair_of([1.0], []))
-    next((tmp_path / "results/local").iterdir()).write_text("{")
     with pytest.raises(UvitError, match="saved with its own budget"):
         reproduce.build_report(("table1",), {}, tmp_path, defaults=True, in_place=True)
-    with pytest.raises(UvitError, match=r"table2 failed.* no parameter 'scael'.*\ntable5 failed.* not a whole record"):
-        reproduce.build_report(("table1", "table2", "table5"), {"budget": "laptop"}, tmp_path, False, False)
-    assert (tmp_path / "figures/table1_laptop.csv").exists() and "not a whole" in (tmp_path / "index.html").read_text()
+    with pytest.raises(UvitError, match=r"^table2 failed.* no parameter 'scael'"):
+        reproduce.build_report(("table1", "table2"), {"budget": "laptop"}, tmp_path, False, False)
+    assert (tmp_path / "figures/table1_laptop.csv").exists() and "scael" in (tmp_path / "index.html").read_text()
 
 
-def test_pages_add_up_link_to_what_they_name_and_need_no_network(tmp_path):
+def test_the_report_opens_with_the_findings_and_every_link_resolves_without_a_network(tmp_path):
     assert {path.stem for path in ROOT.glob("notebooks/*.ipynb")} == set(NOTEBOOKS)
-    for name, budget in (("table5", "laptop"), ("00_start", "demo")):
-        write_report({name: (nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4), "")}, budget, tmp_path)
+    first, *rest = ((name, (nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4), "")) for name in NOTEBOOKS)
+    write_report(dict([first]), "demo", tmp_path)
+    assert "Not built" in (tmp_path / "table2.html").read_text()
+    write_report(dict(rest), "laptop", tmp_path)
     pages = {path.name: path.read_text() for path in tmp_path.glob("*.html")}
-    assert re.search(r'table5.html">[^<]*</a> \(laptop\)', pages["index.html"]) and "Not built" in pages["table2.html"]
-    for page in pages.values():
-        for target, anchor in re.findall(r'href="(?!https?:)([^"#]+)#?([^"]*)"', page):
-            assert target in pages and (not anchor or f'id="{anchor}"' in pages[target]), (target, anchor)
-        assert not re.search(r'<script|(src|<link[^>]*href)="http|No description has been provided', page)
+    assert re.search("<h2[^>]*>([^<]*)", pages["index.html"])[1] == "Findings"
+    assert "</a> (demo)" in pages["index.html"] and "(laptop)" not in pages["index.html"]
+    for name, page in pages.items():
+        for target, anchor in re.findall(r'href="(?!https?:)([^"#]*)#?([^"]*)"', page):
+            assert not anchor or f'id="{anchor}"' in pages[target or name], (name, target, anchor)
+            assert (target or name) in pages, (name, target)
+        assert not re.search(r'<script|<link|src="(?!data:)|No description has been provided|alt=""', page), name
+        assert not re.search(r'id="[^"]*<', page), name
     assert "<math" in pages["table5.html"] and r"\leftarrow" not in pages["table5.html"]
+    assert "<title>Table 5: uViT against" in pages["table5.html"]
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_a_notebooks_links_resolve_on_github_and_in_jupyterlab(name):
+    """`jupyter lab notebooks/` resolves ../ to its own root, so notebooks/docs is a link to docs/."""
+    cells = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4).cells
+    text = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    for link in map(unquote, re.findall(r"\]\((?!https?:)([^)#]+)", text)):
+        assert (ROOT / "notebooks" / link).is_file() and (ROOT / "notebooks" / link.removeprefix("../")).is_file(), link

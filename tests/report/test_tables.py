@@ -5,146 +5,163 @@ import shutil
 import subprocess
 from html.parser import HTMLParser
 
+import numpy as np
 import pandas as pd
 import pytest
-from harness import ROOT, asked, invent, pair_of, put, runs_of
+from harness import ROOT, invent, pair_of, put, run_notebook, runs_of, saved_rows
 from scipy import stats
 
-from uvit.report import Study, Table, finding, lead_against_size, learning_curves, results_table, weight_densities
-from uvit.report.style import finish, panels, render
+from uvit import report
+from uvit.report import Table, comparison, footnotes
+from uvit.report.style import write
 
 AWKWARD = r"=my_set & 50% $x$ <b>#1<b> \input{a}, [é] ~^--"
 SCORES = pair_of([30.0, 31.0, 29.5], [33.0, 33.5, 33.0])
 
 
 def table(runs, **options):
-    return results_table("", runs, ["top1"], "ViT", **options)
+    return report.results_table("", runs, ["top1"], "ViT", **options)
 
 
 def rows_of(runs, **options):
     return list(csv.DictReader(io.StringIO(table(runs, **options).csv())))
 
 
-def test_means_spread_and_the_paired_interval():
-    invent(SCORES)
-    vit, uvit, *others = rows_of(runs_of())
+def small(**chosen):
+    return runs_of(scales=("small",), datasets=("cifar100",), **chosen)
+
+
+def test_table5_saves_and_plots_scipys_interval(drawn):
+    invent(SCORES, swept=True)
+    run_notebook("table5", until="results_table")
+    vit, uvit, *others = saved_rows("table5_laptop")
     low, high = stats.ttest_rel([33, 33.5, 33], [30, 31, 29.5]).confidence_interval()
     assert (vit["Top-1"], vit["Top-1 SD"], vit["Seeds"], vit["Epochs"]) == ("30.17", "0.76", "3", "20")
     assert (uvit["Lead over ViT"], uvit["95% low"], uvit["95% high"]) == ("+3.00", f"{low:+.2f}", f"{high:+.2f}")
     assert {row["Top-1"] for row in others} == {"not run"}
-    assert "100,000 training and 10,000 evaluation images (Parquet), not checked" in table(runs_of()).notes[0]
-    assert f"is +3.00, 95% interval {low:+.2f} to {high:+.2f}, 3 seeds." in finding(runs_of(), "uViT", "ViT")
+    (figure,) = drawn
+    _, missing, lead, _ = figure.axes
+    (bar,) = (segment for segment in lead.collections[0].get_segments() if len(segment))
+    assert list(bar[:, 1]) == pytest.approx([low, high]) and missing.texts[0].get_text() == "not run"
+    assert "100,000 training and 10,000 evaluation images (Parquet), not checked" in table(small()).latex()
 
 
-def test_copies_of_the_data_are_never_paired_and_no_seed_is_dropped():
-    invent({("uViT", 0): 40.0}, copy="b", data={"train_images": 600})
-    invent({("ViT", 0): 30.0, ("ViT", 1): None, ("ViT", 5): 32.0})
-    rows = [row for row in rows_of(runs_of()) if row["Top-1"] != "not run"]
-    assert [(row["Data"], row["Top-1"], row["Seeds"], row["Failed"]) for row in rows] == [
-        ("CIFAR-100†", "31.00", "3", "1"),
-        ("CIFAR-100† (tiny sample)", "40.00", "1", ""),
-    ]
-    assert "Lead over ViT" not in rows[0]
+def test_the_committed_tables_give_the_scores_in_the_records():
+    scores = {}
+    for path in ROOT.glob("results/records/train-*-cifar100-*.json"):
+        job, metrics = (json.loads(path.read_bytes())[key] for key in ("job", "metrics"))
+        model, recipe = job["model"], job["recipe"]
+        usual = (recipe["epochs"], recipe["weight_decay"], recipe["augmentation"]["mixup"]) == (20, 1e-3, 0)
+        if usual and not {"holdout", "qk_norm", "clip_norm"} & {*job, *model, *recipe}:
+            key = model["arch"], model["embed_dim"], recipe.get("optimizer", "adamw"), recipe["lr"]
+            scores.setdefault(key, []).append(metrics.get("top1"))
+    rows = saved_rows("muon_laptop", ROOT / "paper_figures")
+    for row in rows:
+        key = row["Model"].lower(), int(row["Shape"].split("x")[-1]), row["Method"].lower(), float(row["Learning rate"])
+        assert row["Top-1"] == f"{np.mean(scores[key]):.2f}"
+    assert len(rows) == 12
 
 
-def test_a_rate_chosen_on_one_copy_is_not_applied_to_another():
-    for lr, top1 in {2e-3: 1, 4e-3: 2, 8e-3: 3, 1.6e-2: 2}.items():
-        invent(pair_of([top1], [top1]), lr=lr, holdout=0.1)
-    for copy in "ab":
-        invent(pair_of([20.0], [21.0]), lr=4e-3, copy=copy)
-        invent(pair_of([30.0], [31.0]), lr=8e-3, copy=copy)
-    rows = [row for row in rows_of(runs_of(scales=("small",))) if row["Model"] == "ViT" and row["Seeds"] == "1"]
-    assert [(row["Data"], row["Learning rate"], row["Rate from"], row["Top-1"]) for row in rows] == [
-        ("CIFAR-100† aaaaaaaa", "0.008", "sweep", "30.00"),
-        ("CIFAR-100† bbbbbbbb", "0.004", "preset", "20.00"),
-    ]
+def test_a_table_shows_one_copy_and_names_the_others(drawn):
+    invent(SCORES, swept=True)
+    invent(pair_of([50.0], [49.0]), swept=True, copy="b", data={"train_images": 600, "eval_images": 100})
+    for copy, label, lead, other in ((None, "", "+3.00", "b"), ("b" * 8, " (tiny sample)", "-1.00", "a")):
+        names = run_notebook("table5", until="results_table", copy=copy, scale="small", datasets="cifar100")
+        _, uvit = saved_rows("table5_laptop")
+        assert (uvit["Data"], uvit["Lead over ViT"]) == (f"CIFAR-100†{label}", lead)
+        assert table(names["runs"]).notes[0].endswith(f"`copy` can name: {other * 8}.")
 
 
-def test_single_runs_stand_in_until_there_is_a_sweep():
+def test_runs_count_only_at_the_rate_that_a_finished_sweep_on_their_copy_chose():
     invent(SCORES)
-    vit, uvit = rows_of(runs_of(scales=("small",), datasets=("cifar100",)))
-    single = [asked(budget="laptop", scale="small", arch=arch).recipe.lr for arch in ("vit", "uvit")]
-    assert [(float(row["Learning rate"]), row["Rate from"], row["Seeds"]) for row in (vit, uvit)] == [
-        (rate, "preset", "3") for rate in single
-    ]
+    assert [row["Top-1"] for row in rows_of(small())] == ["not run", "not run"]
+    invent(pair_of([1.0], [1.0]), swept=True, copy="b")
+    assert [row["Top-1"] for row in rows_of(small())] == ["1.00", "1.00"]
 
 
-def test_a_copy_that_has_only_a_sweep_is_not_given_the_validation_splits_size():
-    invent(pair_of([1.0], []), lr=4e-3, holdout=0.1, data={"train_images": 45_000, "eval_images": 5_000})
-    assert table(runs_of()).notes[0].startswith("CIFAR-100†: 50,000 training images (Parquet)")
+def test_two_means_cover_the_same_seeds_and_no_seed_goes_unnamed():
+    invent(SCORES | {("ViT", 5): 60.0, ("ViT", 6): 30.5, ("uViT", 6): 33.5, ("uViT", 7): None}, swept=True)
+    vit, uvit = rows_of(small())
+    assert (vit["Top-1"], uvit["Top-1"], uvit["Lead over ViT"], vit["Seeds"]) == ("30.25", "33.25", "+3.00", "4")
+    failed, unpaired = table(small()).notes
+    assert "uViT 6x4x40 on CIFAR-100†, seed 7" in failed and "ViT 6x4x24 on CIFAR-100†, seed 5: 60" in unpaired
+
+
+def test_a_model_with_fewer_seeds_than_its_rivals_gets_the_baselines_mean_on_those():
+    invent(SCORES | {("xViT", 1): 28.0}, "compare", swept=True, archs=("vit", "uvit", "xvit"))
+    vit, uvit, xvit = rows_of(runs_of("compare", scales=("small",), archs=("vit", "uvit", "xvit")))
+    assert (vit["Top-1"], uvit["ViT on these seeds"]) == ("30.17", "")
+    assert (xvit["Top-1"], xvit["ViT on these seeds"], xvit["Lead over ViT"]) == ("28.00", "31.00", "-3.00")
+
+
+def test_a_sweeps_table_counts_its_own_images_and_marks_stalled_runs():
+    report.use_parameters(results_dir=ROOT / "results")
+    latex = report.sweep_table(report.sweeps("table5")).latex()
+    assert "45,000 training and 5,000 validation images" in latex and "50,000" not in latex
+    assert "6.36{*}" in latex and "8.44{*}" in latex and "35.06 &" in latex
 
 
 def test_a_table_names_what_was_not_trained_in_fp32():
-    runs = runs_of("readings", "paper", ROOT / "results")
-    halves = [run for run in runs.itertuples() if run.record and run.record.run["precision"] == "bf16"]
-    (note,) = [note for note in results_table("", runs, ["top1"], "xViT").notes if note.startswith("Trained in bf16")]
-    assert halves and all(f"{run.model} {run.shape} on {run.data}" in note for run in halves)
-    assert note.count(" on ") == len(halves) < runs.record.count()
+    invent(SCORES, swept=True)
+    runs = small()
+    runs = runs.assign(precision=runs.precision.mask(runs.model == "uViT", "fp16"))
+    assert table(runs).notes == ["Trained in fp16 mixed precision: uViT 6x4x40 on CIFAR-100†."]
+
+
+def test_a_comparison_names_its_settings_its_mismatch_and_files_of_its_own():
+    def compared(**changes):
+        return runs_of("compare", "demo", scales=("small",), archs=("uvit", "vit"), changes=changes)
+
+    runs = compared(optimizer="muon", batch_size=48)
+    blocks = comparison.blocks_table(runs, "uViT")
+    assert all(
+        "optimizer muon" in text and "batch" in text and "size 48" in text for text in (blocks.csv(), blocks.latex())
+    )
+    uvit, vit = (sum(each.numel() for each in job.model.build(10).parameters()) for job in runs.job[runs.seed == 0])
+    assert abs(vit / uvit - 1) > 0.05 and f"ViT has {abs(vit / uvit - 1):.1%}" in blocks.notes[0]
+    stems = [comparison.file_stem(each) for each in (runs, compared(), compared(epochs=3), compared())]
+    assert len(set(stems)) == 3 and "muon" in stems[0]
+    assert "epochs 3" in footnotes.all_settings(compared(epochs=3))
 
 
 def test_reported_and_measured_stand_apart():
-    invent(SCORES)
+    invent(SCORES, swept=True)
     invent({("ViT", 0): 12.0}, budget="paper", datasets=("imagenet1k",))
     rows = rows_of(runs_of(budget="paper"), beside_paper=True)[:2]
     assert [(row["Model"], row["Top-1 reported"], row["Top-1 measured"]) for row in rows] == [
-        ("ViT-S", "53.64", "12.00"),
-        ("uViT-S", "67.11", "not run"),
+        ("ViT", "53.64", "12.00"),
+        ("uViT", "67.11", "not run"),
     ]
 
 
-def test_a_users_name_stays_text():
-    invent(SCORES, datasets=(AWKWARD,), data={"classes": 10})
-    runs, pieces, parser = runs_of(datasets=(AWKWARD,)), [], HTMLParser()
+def test_a_users_name_stays_text(tmp_path):
+    invent(SCORES, swept=True, datasets=(AWKWARD,), data={"classes": 10})
+    runs, pieces, parser = runs_of(datasets=(AWKWARD,), scales=("small",)), [], HTMLParser()
     parser.handle_data = pieces.append
     parser.feed(table(runs)._repr_html_())
     assert AWKWARD in pieces and rows_of(runs)[0]["Data"] == f"'{AWKWARD}"
-    for kind in ("pdf", "png"):
-        assert render(lead_against_size(runs), kind) == render(lead_against_size(runs), kind)
+    first, second = (write(tmp_path / "figure", report.rate_curves(runs), runs) for _ in range(2))
+    assert first == second
 
 
-def test_the_two_models_of_a_pair_stand_at_one_size():
-    invent(SCORES)
-    vit, uvit = lead_against_size(runs_of(scales=("small",))).axes[0].lines
-    assert list(vit.get_xdata()) == list(uvit.get_xdata())
+def test_what_builds_on_a_failed_run_has_failed_too():
+    runs, trainings = runs_of("table4", results=ROOT / "results"), runs_of(results=ROOT / "results")
+    failed = set(trainings.id[trainings.failed])
+    assert all(run.failed == (run.job.parent.id in failed) for run in runs.itertuples() if run.record)
 
 
-def test_an_empty_panel_leaves_its_neighbour_a_scale():
-    _, ((full,), (empty,)) = panels(2, 1, 4, "", "", sharey="col")
-    full.semilogy([1, 1000])
-    finish(empty)
-    assert full.get_yscale() == "log" and {10, 100} <= set(full.get_yticks())
-    assert full.get_yticklabels() and not empty.get_yticklabels()
-
-
-def test_every_panel_with_scores_has_both_scales_when_others_are_not_run():
-    runs = runs_of("table4", results=ROOT / "results")
-    runs.loc[(runs.method == "probe") | (runs.model == "uViT"), ["status", "top1"]] = "not run", None
-    (drawn,) = (axes for axes in lead_against_size(runs[runs.data == runs.data.iloc[0]]).axes if axes.has_data())
-    assert drawn.get_yticklabels() and drawn.get_xticklabels()
-
-
-def test_curves_are_the_records_and_pass_over_a_tiny_sample():
-    runs = runs_of("table6", results=ROOT / "results")
-    first = runs[(runs.status == "done") & ~runs.tiny].iloc[0]
-    history = json.loads((ROOT / f"results/records/{first.record.name}.json").read_text())["history"]
-    xvit, uvit = learning_curves(runs).axes[0].lines
+def test_curves_are_the_records():
+    pair = runs_of("table6", results=ROOT / "results").head(2)
+    history = json.loads((ROOT / f"results/records/{pair.name.iloc[0]}.json").read_text())["history"]
+    xvit, uvit = report.learning_curves(pair).axes[0].lines
     assert list(xvit.get_ydata()) == [epoch["loss"] for epoch in history] and uvit.get_label() == "uViT 6x4x128"
 
 
 def test_a_title_marks_the_model_that_was_not_run(tmp_path):
-    shutil.copytree(ROOT / "results/records", tmp_path / "results/records", ignore=shutil.ignore_patterns("*-vit-*"))
-    first, second = weight_densities(Study({}).pair("figure3")).get_suptitle().split(" and ", 1)
+    for path in ROOT.glob("results/records/histograms-uvit-6x4x80-*"):
+        put(tmp_path / "results/records" / path.name, path.read_bytes())
+    first, second = report.weight_densities(runs_of("figure3", seeds=(0,))).get_suptitle().split(" and ", 1)
     assert first.endswith("(not run)") and second.startswith("uViT") and "not run" not in second
-
-
-def test_a_finding_counts_one_singular_value_as_a_tie():
-    invent(pair_of([1], [1], ("xViT", "uViT")), "table2", datasets=())
-    runs = runs_of("table2")
-    extra = dict(zip(runs.index[runs.model == "uViT"], (3, 2, 1, 0, -1, -2), strict=True))
-    runs["rank_pre_head"] = [(30 + extra.get(run.Index, 0)) / run.job.model.embed_dim for run in runs.itertuples()]
-    assert "ahead of xViT in 2 of 6 comparisons, and tied in 3. Its lead is -2 to +3" in finding(
-        runs, "uViT", "xViT", "rank_pre_head"
-    )
 
 
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")

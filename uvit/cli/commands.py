@@ -76,10 +76,9 @@ def reproduce(
         names: Notebooks, such as table5 or claims. Default: all.
         train: First run the jobs that have no record. The demo budget always does.
         report_dir: Default: report/.
-        in_place: Also save the outputs in notebooks/, and the README's findings. Only with the defaults.
+        in_place: Also save the outputs in notebooks/. Only with the defaults.
     """
     # Slow to import, and the other commands do without.
-    from uvit.report.readme import update_readme
     from uvit.report.reproduce import NOTEBOOKS, build_report
 
     for name in names:
@@ -92,8 +91,6 @@ def reproduce(
     if (experiments := tuple(name for name in EXPERIMENTS if name in wanted)) and (train or budget == "demo"):
         run(Choice(experiments, budget), Schedule(data_dir=data_dir, results_dir=results_dir))
     build_report(names, given | {"budget": budget}, report_dir or paths.home() / "report", defaults, in_place)
-    if in_place:
-        update_readme(paths.home() / "README.md", Workspace())
     print(f"Records: {paths.shown(paths.results_dir(results_dir))}")
 
 

@@ -1,6 +1,7 @@
 """`uvit compare`"""
 
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import tyro
@@ -57,18 +58,17 @@ def compare(
 
 
 def _show(chosen: Selection, here: Any) -> None:
-    from uvit import report  # slow to import
+    # Slow to import.
+    from uvit.report import comparison, style
+    from uvit.report.collect import collect
+    from uvit.report.training_plots import rate_curves
 
-    frame = report.collect("compare", chosen)
-    frame = frame[[bool(record and record.is_on(here)) for record in frame.record]].assign(copy=0)
-    runs, sweeps = frame.query("stage == 'final'"), frame.query("stage == 'sweep'")
-    metric = "loss" if here["layout"] == "text" else "top1"
-    caption = "Each model at its own best learning rate."
-    table = report.results_table(caption, runs, [metric], runs.model.iloc[0], flops=True)
-    leads = report.leads_table(runs, metric)
-    folder = paths.figures_dir(defaults=False)
-    report.use_style()
-    report.save(folder / "compare", table)
-    report.save(folder / "compare_leads", leads)
-    report.save(folder / "compare_rates", report.rate_curves(sweeps, metric))
-    print(f"\n{table}\n\n{leads}\n\nThese tables, and the plot compare_rates.png, are in {paths.shown(folder)}")
+    runs, sweeps = collect("compare", chosen, [here])
+    blocks, leads = comparison.blocks_table(runs, baseline=runs.model.iloc[0]), comparison.leads_table(runs)
+    stem = paths.figures_dir(defaults=False) / comparison.file_stem(runs)
+    style.use_style()
+    style.write(stem, blocks)
+    style.write(Path(f"{stem}_leads"), leads)
+    style.write(Path(f"{stem}_rates"), rate_curves(sweeps, comparison.metric_of(runs)), sweeps)
+    print("", blocks, "", leads, "", *blocks.background, "", sep="\n")
+    print(f"These tables, and a plot of the sweeps, are in {paths.shown(stem)}*")

@@ -2,6 +2,7 @@
 
 import html
 import re
+import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +36,8 @@ class Table:
     cells: pd.DataFrame
     notes: list[str] = field(default_factory=list)
     formats: dict[str, str] = field(default_factory=dict)  # of the columns that hold numbers
+    background: list[str] = field(default_factory=list)  # notes for the LaTeX file alone: a notebook says them once
+    in_every_row: dict[str, str] = field(default_factory=dict)  # columns for the CSV file alone, which has no notes
 
     def _text(self, separators: bool = True) -> pd.DataFrame:
         def cell(value: Any, style: str) -> str:
@@ -62,14 +65,14 @@ class Table:
             r"\begin{table}\centering\scriptsize\setlength{\tabcolsep}{3pt}",
             rf"\caption{{{latex_text(self.caption)}}}",
             styled.to_latex(hrules=True, column_format=alignments).strip(),
-            *(rf"\par\smallskip\raggedright {latex_text(note)}" for note in self.notes),
+            *(rf"\par\smallskip\raggedright {latex_text(note)}" for note in (*self.background, *self.notes)),
             r"\end{table}",
         ]
         return "\n".join(lines) + "\n"
 
     def csv(self) -> str:
         """Text that a spreadsheet would run as a formula gains an apostrophe."""
-        text = self._text(separators=False)
+        text = self._text(separators=False).assign(**self.in_every_row)
         for name in text.columns.difference(list(self.formats)):
             text[name] = text[name].str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
         return text.to_csv(index=False, lineterminator="\n")
@@ -84,7 +87,7 @@ class Table:
             for index, name in enumerate(text)
         ]
         styled.set_table_styles([*sides, {"selector": "th.col_heading", "props": "white-space: normal;"}])
-        styled.set_uuid(re.sub(r"\W", "", self.caption + "".join(text))[::3])  # the same in every run
+        styled.set_uuid(f"{zlib.crc32(repr(self).encode()):x}")  # the same in every run
         styled.cell_ids = False
         table = styled.to_html(table_attributes='style="margin-left: 0; table-layout: auto"')
         notes = "".join(f"<small>{html.escape(note)}</small><br>\n" for note in self.notes)

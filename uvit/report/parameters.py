@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Collection
+from difflib import get_close_matches
 from typing import Any
 
 from IPython import get_ipython
@@ -12,23 +13,49 @@ from uvit.data.masks import MASK_SETS
 from uvit.experiments.presets import BUDGETS, SCALES
 from uvit.experiments.selection import Selection
 from uvit.runs.frame import records
+from uvit.runs.records import Facts, read_record
 from uvit.runs.workspace import Workspace
 from uvit.system import paths
 from uvit.system.errors import UvitError, require, require_choice
 
 DEFAULTS = {"budget": "laptop", "train": False}  # every other parameter's is None
+KNOWN = (
+    *(
+        "budget",
+        "scale",
+        "dataset",
+        "datasets",
+        "seeds",
+        "copy",
+        "train",
+        "data_dir",
+        "results_dir",
+        "layers",
+        "images",
+    ),
+    *("archs", "variants", "epochs", "img_size", "batch_size", "optimizer", "qk_norm"),
+)
+INJECTED = "# Parameters\n"  # how papermill begins its cell
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
-def refuse_unknown(valid: Collection[str]) -> None:
-    """Check the names in the cell that papermill injected, if there is one."""
+def check_names(valid: Collection[str], all_needed: bool) -> None:
+    """Check the latest run of the parameters cell, and the cell that papermill put after it.
+
+    A kernel remembers the value of a name that its cell no longer sets, so only the cell's text shows a misspelling.
+    """
     shell = get_ipython()
-    for cell in shell.user_ns.get("In", ()) if shell else ():
-        if cell.startswith("# Parameters\n"):
-            for line in ast.parse(cell).body:
-                name = ast.unparse(line.targets[0]) if isinstance(line, ast.Assign) else None
-                known = ", ".join(valid) or "none"
-                require(name in (None, *valid), f"There is no parameter {name!r}; the valid ones are {known}")
+    cells = [cell for cell in shell.user_ns.get("In", ()) if cell.startswith("# Parameters")] if shell else []
+    latest = cells[-2:] if cells and cells[-1].startswith(INJECTED) else cells[-1:]
+    nodes = (node for cell in latest for node in ast.walk(ast.parse(cell)))
+    assigned = [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    for name in assigned:
+        if name not in valid:
+            guesses = "".join(f" Did you mean {guess!r}?" for guess in get_close_matches(name, valid, 1))
+            listed = f" This notebook has {', '.join(valid) or 'none'}." if all_needed else ""
+            raise UvitError(f"There is no parameter {name!r}.{guesses}{listed}")
+    for name in valid if all_needed and latest else ():
+        require(name in assigned, f"The parameters cell no longer sets {name!r}")
 
 
 def names(value: Any) -> tuple[str, ...]:
@@ -71,6 +98,19 @@ def _datasets(value: Any, workspace: Workspace) -> tuple[str, ...]:
             recorded = records(workspace.results.root).dataset.dropna() if workspace.results.paths() else []
             require_choice("The data set", name, dict.fromkeys([*CATALOGUE, *MASK_SETS, *recorded]))
     return chosen
+
+
+def copies(value: Any, workspace: Workspace) -> list[Facts]:
+    """The copies of data sets that have these fingerprints."""
+    if not (wanted := names(value)):
+        return []
+    found = sorted(map(read_record, workspace.results.paths()), key=lambda record: record.format_version)
+    known = {facts["fingerprint"][:8]: facts for record in found for facts in record.copies.known}
+    # papermill reads a fingerprint that has only digits as a number, which loses its leading zeros.
+    wanted = tuple(name.zfill(8)[:8] if name.isdecimal() else name[:8] for name in wanted)
+    for name in wanted:
+        require_choice("copy", name, known)
+    return [known[name] for name in wanted]
 
 
 def selection(given: dict[str, Any]) -> Selection:

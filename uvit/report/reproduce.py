@@ -93,6 +93,9 @@ def build_report(names: tuple[str, ...], given: dict[str, Any], folder: Path, de
     write_report(outcomes, given.get("budget", DEFAULTS["budget"]), folder)
     for name, (notebook, error) in outcomes.items():
         if in_place and not error:
+            for cell in notebook.cells:
+                if "machine-dependent" in cell.metadata.get("tags", ()):
+                    cell.outputs = []
             write_atomically(SOURCE / f"{name}.ipynb", (nbformat.writes(notebook) + "\n").encode())
     figures = paths.figures_dir(defaults)
     print(f"Report: {paths.shown(folder / 'index.html')}\nTables and figures: {paths.shown(figures)}")

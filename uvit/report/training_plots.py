@@ -1,33 +1,21 @@
-"""Figures of accuracy: learning curves, the lead against size, sweeps, and leads side by side."""
+"""Plots of training that several notebooks share: learning curves, sweeps, and leads with their intervals."""
 
-import textwrap
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from uvit.report.leads import UNITS, leads_over, paired
-from uvit.report.style import COLOURS, finish, look, panels, plain
-
-AXIS_LABELS = {"top1": "top-1 (%)", "loss": "loss (nats)"}
-MEAN = {"fmt": "o", "color": COLOURS["uViT"], "capsize": 2}  # how a lead and its interval are drawn
+from uvit.report.intervals import mean_and_interval
+from uvit.report.style import COLOURS, TEXT_WIDTH, look, plain
 
 
-def _with_results(runs: pd.DataFrame) -> pd.DataFrame:
-    """Without the copies on which nothing has been run, unless nothing has."""
-    started = runs[runs.data.isin(runs.data[runs.status != "not run"])]
-    return started if len(started) else runs[runs.data.isin(runs.data[:1])]
-
-
-def learning_curves(runs: pd.DataFrame) -> Figure:
-    """For the first pair of `runs` that has a result, on more than a tiny sample if there is one."""
-    first = runs.assign(absent=runs.status != "done").sort_values(["absent", "tiny"]).iloc[0]
-    runs = runs[(runs.data == first.data) & (runs.group == first.group) & (runs.seed == first.seed)]
-    alt = "Training loss and test accuracy by epoch, and the spectrum of the features"
-    figure, ((loss, accuracy, spectrum),) = panels(1, 3, 2.6, runs, alt)
-    for run in runs[runs.status == "done"].itertuples():
+def learning_curves(pair: pd.DataFrame) -> Figure:
+    figure = Figure()
+    figure.set_label("Training loss and test accuracy by epoch, and the spectrum of the features")
+    loss, accuracy, spectrum = figure.subplots(1, 3)
+    for run in pair[pair.status == "done"].itertuples():
         history = pd.DataFrame(run.record.history)
         line = {"color": COLOURS[run.model], "label": f"{run.model} {run.shape}"}
         loss.plot(history.epoch, history.loss, **line)
@@ -35,40 +23,20 @@ def learning_curves(runs: pd.DataFrame) -> Figure:
         energy = np.square(run.record.details["spectra"]["pre_head"]).cumsum()
         spectrum.plot(np.arange(len(energy)) + 1, energy / energy[-1], **line)
         spectrum.axhline(0.95, color="0.6", linewidth=0.6)
-    finish(loss, xlabel="Epoch", ylabel="Training loss")
-    finish(accuracy, False, xlabel="Epoch", ylabel="Test top-1 (%)")
-    finish(spectrum, False, xlabel="Pre-head singular values", ylabel="Share of the squared sum")
+        loss.legend()
+    loss.set(xlabel="Epoch", ylabel="Training loss")
+    accuracy.set(xlabel="Epoch", ylabel="Test top-1 (%)")
+    spectrum.set(xlabel="Pre-head singular values", ylabel="Share of the squared sum")
     return figure
 
 
-def lead_against_size(runs: pd.DataFrame, metric: str = "top1") -> Figure:
-    """A column for each copy of the data and method: the scores above, and uViT's lead with its 95% interval below."""
-    runs = _with_results(runs)
-    sets = runs.groupby(["data", "method"], sort=False)
-    sharey = "row" if runs.data.nunique() == 1 else "none"
-    alt = "Each model's score, and uViT's lead over ViT, against the number of parameters"
-    figure, grid = panels(2, max(1, len(sets)), 4.4, runs, alt, sharex="col", sharey=sharey)
-    for (names, rows), (top, bottom) in zip(sets, grid.T, strict=False):
-        sizes = rows[rows.model == "ViT"].groupby("group").parameters.first().dropna()  # a pair stands at one place
-        for model, done in rows[(rows.status == "done") & ~rows.failed].groupby("model", sort=False):
-            means = done.groupby("group", sort=False)[metric].mean()
-            top.plot(sizes.reindex(means.index), means, label=model, **look(model))
-        if len(failed := rows[rows.failed]):
-            top.plot(sizes.reindex(failed.group), failed[metric], "kx", label="failed to train")
-        for lead in paired(rows, "uViT", "ViT", metric).query("seeds > 0 and not failed").itertuples():
-            bottom.axhline(0, color=COLOURS["ViT"], linewidth=0.8)
-            bottom.plot([sizes[lead.group]] * lead.seeds, lead.differences, ".", color="0.6")
-            bottom.errorbar(sizes[lead.group], lead.lead, lead.high - lead.lead, **MEAN)
-        # The panel that would carry a shared scale may be empty.
-        top.tick_params(labelleft=True, labelbottom=not bottom.has_data())
-        bottom.tick_params(labelleft=True)
-        title = plain(", ".join(filter(None, names)))
-        finish(top, top is grid[0, 0] or len(failed) > 0, title=title, ylabel=f"Test {AXIS_LABELS[metric]}")
-        finish(bottom, xlabel="Parameters", ylabel=f"uViT's lead ({'points' if metric == 'top1' else 'nats'})")
-        if top.has_data() and len(sizes):
-            bottom.set(xscale="log", xticks=sizes.tolist(), xlim=(sizes.min() / 1.5, sizes.max() * 1.5))
-            bottom.xaxis.set(major_formatter=EngFormatter(places=0), minor_formatter=NullFormatter())
-    return figure
+def size_axis(axes: Any, sizes: pd.Series) -> None:
+    """A logarithmic x axis with a tick at each of these parameter counts."""
+    axes.set_xlabel("Parameters")
+    if len(sizes := sizes.dropna()):
+        axes.set(xscale="log", xticks=sizes.tolist(), xlim=(sizes.min() / 1.5, sizes.max() * 1.5))
+        axes.set_xticks([], minor=True)
+        axes.xaxis.set_major_formatter(EngFormatter(places=0 if sizes.max() < 1e6 else 1))
 
 
 def rate_axis(axes: Any, sweeps: pd.DataFrame) -> None:
@@ -80,63 +48,38 @@ def rate_axis(axes: Any, sweeps: pd.DataFrame) -> None:
 
 
 def rate_curves(sweeps: pd.DataFrame, metric: str = "top1") -> Figure:
-    """A row for each copy of the data and method, and a column for each size."""
-    sweeps = _with_results(sweeps)
+    """A row for each data set and method, and a column for each scale."""
     lines = list(dict.fromkeys(zip(sweeps.data, sweeps.method, strict=True)))
-    sizes = list(sweeps.group.unique())
-    alt = "Each model's score on the validation split against its peak learning rate"
-    figure, grid = panels(len(lines) or 1, len(sizes) or 1, 0.6 + 2.2 * (len(lines) or 1), sweeps, alt, sharey="col")
-    for (label, method, group), rows in sweeps.groupby(["data", "method", "group"], sort=False):
-        axes = grid[lines.index((label, method)), sizes.index(group)]
+    scales = list(sweeps.scale.unique())
+    figure = Figure((TEXT_WIDTH, 0.6 + 2.2 * (len(lines) or 1)))
+    figure.set_label("Each model's score on the validation split against its peak learning rate")
+    grid = figure.subplots(len(lines) or 1, len(scales) or 1, squeeze=False, sharey="col")
+    for (data, method, scale), rows in sweeps.groupby(["data", "method", "scale"], sort=False, observed=True):
+        axes = grid[lines.index((data, method)), scales.index(scale)]
         rows = rows[rows.status != "not run"]
         for model, tried in rows.groupby("model", sort=False):
-            axes.semilogx(tried.lr, tried[metric], label=plain(model), **look(model))
+            axes.semilogx(tried.lr, tried[metric], **look(model))
         if len(failed := rows[rows.failed]):
             axes.plot(failed.lr, failed[metric].fillna(0), "kx", markersize=8, label="failed to train")
+        if len(rows):
+            axes.legend()
         rate_axis(axes, rows)
-        title = plain(", ".join(filter(None, [label, method, group])))
-        finish(axes, title=title, ylabel=f"Validation {AXIS_LABELS[metric]}")
-    for axes in grid.flat if sweeps.empty else ():
-        finish(axes)
+        axes.set_title(plain(", ".join(filter(None, [data, method, scale]))))
+        axes.set_ylabel("Validation top-1 (%)" if metric == "top1" else "Validation loss (nats)")
     return figure
 
 
-def draw_leads(axes: Any, leads: pd.DataFrame, labels: list[str]) -> None:
-    """A line for each lead, with its 95% interval. Grey dots are single seeds."""
-    for height, lead in enumerate(leads.itertuples()):
-        axes.axvline(0, color=COLOURS["ViT"], linewidth=0.8)
-        axes.plot(lead.differences, [height] * lead.seeds, ".", color="0.6")
-        axes.errorbar(lead.lead, height, xerr=lead.high - lead.lead, **MEAN)
+def draw_leads(axes: Any, differences: pd.Series, line: float = 0) -> None:
+    """A row for each setting in the index: the mean with its 95% interval, and the single seeds as grey dots."""
+    differences = differences.dropna()
+    leads = mean_and_interval(differences)
+    settings = differences.index.droplevel("seed")
+    for height, (setting, lead) in enumerate(leads.iterrows()):
+        seeds = differences[settings == setting]
+        axes.plot(seeds, [height] * len(seeds), ".", color="0.6")
+        axes.errorbar(lead["mean"], height, xerr=lead["high"] - lead["mean"], fmt="o", color=COLOURS["uViT"])
+    axes.axvline(line, color=COLOURS["ViT"], linewidth=0.8)
+    labels = [", ".join(filter(None, map(str, names))) for names in leads.index.to_frame().to_numpy()]
     axes.set_yticks(range(len(labels)), map(plain, labels))
     axes.set_ylim(max(1, len(labels)) - 0.5, -0.5)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-
-
-def forest(runs: pd.DataFrame, baseline: str = "ViT", metric: str = "top1") -> Figure:
-    """Each model's lead over `baseline`, the best first, on each copy of the data."""
-    leads = leads_over(runs, baseline, metric).query("seeds > 0 and not failed")
-    leads = leads.sort_values(["copy", "lead"], ascending=[True, False])
-    parts = leads[["model", "method", "data"] if leads.data.nunique() > 1 else ["model", "method"]]
-    labels = [", ".join(filter(None, words)) for words in parts.to_numpy()]
-    alt = f"Each model's lead over {baseline}, with its 95% interval"
-    figure, ((axes,),) = panels(1, 1, 1.3 + 0.24 * len(leads), _with_results(runs), alt)
-    draw_leads(axes, leads, labels)
-    finish(axes, xlabel=plain(f"Lead over {baseline} on the test set ({UNITS[metric][0]}), with 95% interval"))
-    return figure
-
-
-def claim_plot(judged: dict[str, Any], budget: str) -> Figure:
-    """A panel for each part of a claim that has evidence: side by side if they hold the same comparisons."""
-    parts = {text: each.leads for text, each in judged.items() if len(each.leads)}
-    labels = [tuple(leads.data + " " + leads.group) for leads in parts.values()] or [()]
-    rows, columns = (1, len(labels)) if len(set(labels)) == 1 else (len(labels), 1)
-    heights = [0.5 + 0.16 * len(each) for each in labels[:rows]]
-    alt = "The differences behind the claim, each expected to be positive"
-    figure, grid = panels(rows, columns, 0.4 + sum(heights), f"Budget: {budget}.", alt, sharey="row")
-    for (text, leads), own, axes in zip(parts.items(), labels, grid.flat, strict=False):
-        draw_leads(axes, leads, list(own))
-        words, bracket, unit = text.partition("(")
-        axes.set_xlabel(textwrap.fill(words + bracket + unit.replace(" ", "\N{NBSP}"), 90 // columns), fontsize=7)
-        axes.set_xlim(min(axes.get_xlim()[0], -0.1), max(axes.get_xlim()[1], 0.1))
-    finish(grid[0, 0])
-    return figure
