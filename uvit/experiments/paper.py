@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from uvit.experiments import headline, studies
+from uvit.experiments import headline, lab, studies
 from uvit.experiments.configurations import segmentation, toy_training, transfer
 from uvit.experiments.presets import SCALES, Shape
 from uvit.experiments.selection import NAMES, PAIR, TOY_PAIR, Selection
@@ -112,6 +112,9 @@ EXPERIMENTS: dict[str, Callable[[Selection], Iterator[Entry]]] = {
     "headline": headline.headline,
     "schedules": headline.schedules,
     "toy_vit": headline.toy_vit,
+    "stronger": lab.stronger,
+    "block_search": lab.block_search,
+    "leaderboard": lab.leaderboard,
 }
 ON_TEXT = ("nanogpt", "text")
 ON_ANY_DATA = ("compare", "rates", "controls", "muon", "qk_norm")

@@ -1,0 +1,78 @@
+"""The block lab: the strongest recipe that we found for ViT and uViT, the search for a better block, and the
+leaderboard. All are on CIFAR-100 at the laptop budget."""
+
+import tomllib
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from uvit.experiments.presets import LAPTOP_RATES, SCALES
+from uvit.experiments.selection import NAMES, PAIR, Selection
+from uvit.runs.comparison import Entry
+from uvit.runs.job import Job
+from uvit.runs.sweep import HOLDOUT
+from uvit.system.paths import SOURCES
+
+OPTIMISERS = ("AdamW", "Muon")
+FAN_IN: dict[str, Any] = {"split_qkv": True, "init": "fan_in"}
+# Each step keeps those before it.
+STEPS: dict[str, dict[str, Any]] = {
+    "The toy recipe": {},
+    "Q, K and V apart": {"split_qkv": True},
+    "Initialisation by fan-in": FAN_IN,
+    **{f"Decay {decay} on matrices": FAN_IN | {"weight_decay": decay, "decay_all": False} for decay in (0.1, 0.3, 1)},
+}
+RECIPE = STEPS["Decay 0.1 on matrices"]
+SWEEP_CENTRES = {"small": 8e-3, "base": 4e-3, "large": 2e-3}
+
+# The variants of wide.py that were tried: their arguments, and the widths that match the ViT's three sizes.
+VARIANTS = {
+    "keys=0.5, values=2": (36, 72, 148),
+    "keys=0.5, values=2, own=0": (36, 72, 148),
+    "keys=0.5, values=1, gated=True": (40, 80, 164),
+    "keys=0.25, values=2, gated=True": (32, 64, 128),
+    "keys=0.375, values=1.375, window=3": (40, 84, 172),
+    "keys=0.25, values=1.875, window=3": (36, 76, 156),
+    "keys=0.375, values=1.375, window=3, gated=True": (36, 72, 148),
+    "keys=0.25, values=1.875, window=3, gated=True": (32, 64, 132),
+}
+SEARCH = [(variant, *cell) for variant in VARIANTS for cell in (("AdamW", "base"), ("Muon", "large"))]
+
+
+def entrants() -> dict[str, dict[str, Any]]:
+    return tomllib.loads((SOURCES / "notebooks/blocks/entrants.toml").read_text(encoding="utf-8"))
+
+
+def lab_job(chosen: Selection, arch: str, width: int | None, method: str, scale: str, **settings: Any) -> Job:
+    """`arch` is one of ours, or a class in notebooks/blocks."""
+    # Only Muon reads split_qkv, and only in a block that has one matrix for all three.
+    recipe = RECIPE | {"optimizer": method.lower(), "split_qkv": method == "Muon", "lr": SWEEP_CENTRES[scale]}
+    arch = arch if arch in NAMES else f"notebooks.blocks.{arch}"
+    return chosen.job(arch, scale=scale, embed_dim=width, **recipe | settings)
+
+
+def stronger(chosen: Selection) -> Iterator[Entry]:
+    """The largest pair under Muon, on the validation split, at the learning rates that suit the toy recipe."""
+    for step, arch in product(STEPS, PAIR) if chosen.budget.name == "laptop" else ():
+        job = chosen.job(arch, scale="large", optimizer="muon", lr=LAPTOP_RATES[arch]["large"], **STEPS[step])
+        yield chosen.entry(arch, "large", replace(job, holdout=HOLDOUT), step)
+
+
+def block_search(chosen: Selection) -> Iterator[Entry]:
+    """One seed and one learning rate for each, on the validation split."""
+    for variant, method, scale in SEARCH if chosen.budget.name == "laptop" else ():
+        job = lab_job(chosen, f"wide:Block({variant})", VARIANTS[variant][SCALES.index(scale)], method, scale)
+        yield Entry(variant, scale, replace(job, holdout=HOLDOUT), method=method)
+
+
+def leaderboard(chosen: Selection) -> Iterator[Entry]:
+    models = {NAMES[arch]: {"block": arch, "widths": dict.fromkeys(SCALES)} for arch in PAIR} | entrants()
+    for method, scale in product(OPTIMISERS, chosen.scales or SCALES) if chosen.budget.name == "laptop" else ():
+        centre = SWEEP_CENTRES[scale]
+        for name, model in models.items():
+            if scale in model["widths"]:
+                job = lab_job(chosen, model["block"], model["widths"][scale], method, scale)
+                yield Entry(
+                    name, scale, job, chosen.seeds or chosen.budget.seeds, (centre / 2, centre, centre * 2), method
+                )
