@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from uvit.system.errors import UvitError, require
+from uvit.system.paths import SOURCES
 
 # Records name these by version.
 LIBRARIES = ("uvit", "timm", "torch", "torchvision", "__main__", *sys.stdlib_module_names)
@@ -57,7 +58,8 @@ def parse_name(arch: str) -> BlockName:
 def _file(module: str) -> Path | None:
     """Where a module's source lies, found without running any of it."""
     top, *rest = module.split(".")
-    spec = PathFinder.find_spec(top, [os.getcwd(), *sys.path]) or (None if top in sys.modules else find_spec(top))
+    folders = [os.getcwd(), *sys.path, str(SOURCES)]  # the last holds notebooks/blocks
+    spec = PathFinder.find_spec(top, folders) or (None if top in sys.modules else find_spec(top))
     for part in rest:
         spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
     return Path(spec.origin) if spec and spec.origin and spec.origin.endswith(".py") else None
@@ -114,8 +116,8 @@ def _import_afresh(module: str, files: dict[str, Path]) -> object:
             sys.modules.pop(name, None)
             with suppress(OSError):  # bytecode outlives an edit that keeps the file's size and second
                 os.unlink(cache_from_source(path))
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # for what the block imports later
+    # They stay, for what the block imports later.
+    sys.path += [folder for folder in (os.getcwd(), str(SOURCES)) if folder not in sys.path]
     sys.path.insert(0, os.getcwd())
     try:
         return importlib.import_module(module)
