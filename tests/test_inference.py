@@ -109,8 +109,20 @@ def test_evaluate_refuses_other_data(tmp_path, shell, dataset, message):
 @pytest.mark.filterwarnings("ignore:.*no validation split")
 def test_an_undivided_set_is_scored_on_its_held_out_tenth_unless_all_is_asked_for(tmp_path, shell):
     class_folders(tmp_path / "pets", train=40, test=0, classes=("cat", "dog"))
-    assert shell("uvit evaluate uvit-cifar10 --dataset ./pets")[0].startswith("4 images")
+    with pytest.warns(UserWarning, match="--whole scores all of it"):
+        assert shell("uvit evaluate uvit-cifar10 --dataset ./pets")[0].startswith("4 images")
     assert shell("uvit evaluate uvit-cifar10 --dataset pets/train --whole")[0].startswith("40 images")
+
+
+def test_evaluation_images_are_scored_without_their_training_images(tmp_path, shell):
+    names, images = ["dog", "cat"], list(map(encoded, patches_of_colour(20)))
+    parquet(tmp_path / "shards/data/test-00000-of-00001.parquet", images, [0, 1] * 10, names)
+    for index, image in enumerate(images):
+        put(tmp_path / f"pets/val/{names[index % 2]}/{index}.png", image)
+    (output,) = {
+        shell(f"uvit evaluate uvit-cifar10 --dataset {path}")[0] for path in ("./pets", "pets/val", "./shards")
+    }
+    assert output.startswith("20 images")
 
 
 def test_predict_labels_files_and_folders_and_a_bad_file_costs_no_other_row(tmp_path, shell):

@@ -1,5 +1,6 @@
 import hashlib
 import io
+import os
 import pickle
 import tarfile
 import threading
@@ -104,6 +105,7 @@ def flat_imagenet(top, nesting=""):
         "label,image\nn01443537,v 1.JPEG\nn01440764,v_2.JPEG\n",
         'image,label\n"v 1.JPEG","n01443537"\nv_2.JPEG, n01440764\n',
         "filename,fold,label\nv 1.JPEG,0,1\nv_2.JPEG,1,0\n",
+        "file,label\nv 1.JPEG,1.0\nv_2.JPEG,0.0\n",
         "fold|file|breed\n0|v 1.JPEG|n01443537\n1|v_2.JPEG|n01440764\n",
         "file,label,note\nv 1.JPEG,1,caf\xe9 cr\xe8me\nv_2.JPEG,0,\n".encode("cp1252"),
         "val/v 1.JPEG\t1\nval\\v_2.JPEG\t0\n".encode("utf-16"),
@@ -263,7 +265,8 @@ def test_voc_keeps_the_single_class_images(tmp_path):
         ("v_2.JPEG 0\n", "no label for 1 images"),
         ("v 1.JPEG 2\nv_2.JPEG 1\n", "not a class index from 0 to 1"),
         ("v 1.JPEG 1\nv_2.JPEG 0\nv_2.JPEG 1\n", "v_2.JPEG a second class"),
-        ("v 1.JPEG 1\ngone.JPEG 0\n", "not in the folder: gone.JPEG"),
+        ("v 1.JPEG 1\ngone.JPEG 0\n", "not in the folder: 'gone.JPEG'"),
+        ("My labels,\nfile,label\nv 1.JPEG,1\nv_2.JPEG,0\n", "one header row, and no title"),
         ("v 1.JPEG,0,1\nv_2.JPEG,1,0\n", "unclear which column"),
         ("file,fold\nv 1.JPEG,0\nv_2.JPEG,1\n", "unclear which column"),
         ("file,a,b\nv 1.JPEG,0,1\nv_2.JPEG,1,0\n", "unclear which column"),
@@ -297,6 +300,51 @@ def test_no_image_is_left_out_in_silence(tmp_path, stray, message):
     put(class_folders(tmp_path / "mine") / stray, new_png())
     with pytest.raises(UvitError, match=message):
         open_data("mine", tmp_path)
+
+
+@pytest.mark.parametrize("closed", ["val/red", "train/red/more", "val", ""])
+def test_a_folder_that_cannot_be_listed_is_refused_by_name(tmp_path, monkeypatch, closed):
+    put(class_folders(top := tmp_path / "mine") / "train/red/more/1.png", new_png())
+    scandir = os.scandir
+
+    def withholding(path):  # permissions do not hold for root
+        if str(path) == str(top / closed):
+            raise PermissionError(13, "Permission denied", str(path))
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", withholding)
+    with pytest.raises(UvitError, match=f"{(top / closed).name} cannot be read: Permission denied"):
+        open_data("mine", tmp_path)
+
+
+def test_links_to_folders_are_followed_unless_they_are_circular(tmp_path):
+    top = class_folders(tmp_path / "mine", train=24)
+    (top / "train/red/more").symlink_to(put(tmp_path / "elsewhere/1.png", new_png()).parent)
+    assert len(open_data("mine", tmp_path).train) == 25
+    (tmp_path / "elsewhere/back").symlink_to(top / "train/red")
+    with pytest.raises(UvitError, match="more/back is a link to a folder that holds it"):
+        open_data("mine", tmp_path)
+
+
+def labelled_by_files(top, **labels):
+    for split, names in labels.items():
+        put(top / f"{split}.csv", "".join(f"{index}.png,{name}\n" for index, name in enumerate(names)))
+        for index in range(len(names)):
+            put(top / split / f"{index}.png", new_png())
+
+
+def test_a_whole_number_is_one_class_with_or_without_its_point(tmp_path):
+    labelled_by_files(tmp_path / "mine", train=[f"{number}.0" for number in range(12)], val=["2"])
+    data = open_data("mine", tmp_path)
+    assert data.classes[data.test.labels[0]] == "2"
+
+
+@pytest.mark.parametrize("slip", ["CAT", "cat.", "ｃａｔ"])
+def test_a_label_that_looks_like_a_slip_is_named(tmp_path, slip):
+    labelled_by_files(tmp_path / "mine", train=["cat", "a", "A", slip], val=["cat"])
+    with pytest.warns(UserWarning, match="count as two classes") as told:
+        assert len(open_data("mine", tmp_path).classes) == 4
+    assert [repr(slip) in str(each.message) for each in told if each.category is UserWarning] == [True]
 
 
 def test_tiny_imagenet(tmp_path):
@@ -363,5 +411,6 @@ PROSE = "".join(f"Зима {number}, and snow.\n" for number in range(300))
 )
 def test_text_in_an_unknown_encoding_is_refused(tmp_path, content):
     put(tmp_path / "mine/input.txt", content)
-    with pytest.raises(UvitError, match=r"input\.txt is not text in utf-8, nor in UTF-16 with a byte-order mark"):
+    cause = "holds NUL characters, as UTF-16 without" if b"\0" in content else "is not text in utf-8, nor in UTF-16"
+    with pytest.raises(UvitError, match=rf"input\.txt {cause}"):
         open_data("mine", tmp_path)

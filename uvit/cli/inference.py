@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from uvit.analysis.predict import accuracy_and_loss, batches, class_names
 from uvit.data.catalogue import evaluation_set, locate
-from uvit.data.images import EXTENSIONS, UNREADABLE, decode, is_hidden
+from uvit.data.images import EXTENSIONS, UNREADABLE, decode, is_hidden, walk
 from uvit.models.weights import load_model
 from uvit.system.errors import UvitError, require
 from uvit.system.paths import data_dir as data_folder
@@ -49,12 +49,11 @@ def evaluate(
     print(f"{len(split):,} images: top-1 {scores['top1']:.2f}%, top-5 {scores['top5']:.2f}%, loss {scores['loss']:.4f}")
 
 
-def _image_files(path: Path, skip: Callable[[object], None]) -> Iterator[str]:
+def _image_files(path: Path, skip: Callable[[str], None]) -> Iterator[str]:
     if not path.is_dir():
         yield str(path)
         return
-    for parent, children, files in os.walk(path, onerror=skip, followlinks=True):
-        children[:] = sorted(child for child in children if not is_hidden(child))
+    for parent, files in walk(path, skip):
         images = (file for file in files if file.lower().endswith(EXTENSIONS + UNREADABLE) and not is_hidden(file))
         yield from (os.path.join(parent, file) for file in sorted(images))
 
@@ -71,17 +70,17 @@ def predict(
     """
     skipped = 0
 
-    def skip(error: object) -> None:
+    def skip(problem: str) -> None:
         nonlocal skipped
         skipped += 1
-        tqdm.write(f"warning: {error}", sys.stderr)
+        tqdm.write(f"warning: {problem}", sys.stderr)
 
     def readable(files: list[str]) -> Iterator[tuple[str, Tensor]]:
         for file in tqdm(files, unit="image", delay=1, mininterval=1, leave=False):
             try:
                 yield file, decode(Path(file), file)
             except UvitError as error:
-                skip(error)
+                skip(str(error))
 
     files = [file for path in paths for file in _image_files(path.expanduser(), skip)]
     require(files, f"There are no images in {', '.join(map(str, paths))}" if paths else "Name the images to label")

@@ -1,12 +1,14 @@
 """The data sets we know by name, and finding one, or a user's own, in a data folder."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 from uvit.data import bundled
-from uvit.data.folders import TRAINING_NAMES, read_folders, read_undivided
+from uvit.data.folders import EVALUATION_NAMES, TRAINING_NAMES, read_evaluation_folder, read_folders, read_undivided
 from uvit.data.identity import identify
 from uvit.data.official import OFFICIAL, read_official
 from uvit.data.shards import read_shards
@@ -124,13 +126,31 @@ def open_data(name: str, data_dir: Path) -> Data | Text:
     return data
 
 
+def _evaluation_images_alone(name: str, data_dir: Path) -> tuple[Split, list[str]] | None:
+    for folder in filter(Path.is_dir, _candidates(name, data_dir)):
+        for split, suffix in product(EVALUATION_NAMES, (".parquet", ".tar")):
+            if stored := read_shards(folder, suffix, split):
+                return stored.train, stored.classes
+        if found := read_evaluation_folder(folder):
+            return found
+    return None
+
+
 def evaluation_set(name: str, data_dir: Path, whole: bool = False) -> tuple[Split, list[str]]:
-    """The images that a training on `name` is scored on, and their classes. No training image is read if they are
-    stored apart. If they are not, `whole` gives every image in place of the tenth that is held out."""
+    """The images that a training on `name` is scored on, and their classes.
+
+    Training images that are stored apart are not read, and need not be there. Of an undivided set this is the tenth
+    that training holds out; or every image, if `whole` is set or the folder is named as an evaluation split.
+    """
     if found := _find(name, data_dir):
         stored = found[0]
-        if stored.test is not None or whole:
-            return stored.train if stored.test is None else stored.test, stored.classes
+        if stored.test is not None:
+            return stored.test, stored.classes
+        if whole or name.lower() in EVALUATION_NAMES:
+            return stored.train, stored.classes
+        warnings.warn(f"If the model was not trained on {name}, --whole scores all of it.", stacklevel=1)
+    elif alone := _evaluation_images_alone(name, data_dir):
+        return alone
     data = open_data(name, data_dir)
     if isinstance(data, Text):
         raise UvitError(f"{name} is text, and this needs images")

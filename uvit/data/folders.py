@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from uvit.data.images import images_among, is_hidden
-from uvit.data.label_files import plain, read_labels, read_rows
+from uvit.data.images import images_among, is_hidden, walk
+from uvit.data.label_files import plain, read_labels, read_rows, warn_of_slips
 from uvit.data.splits import FileSplit, Stored
 from uvit.system.errors import MissingData, UvitError, require
 
@@ -22,13 +22,20 @@ NESTINGS = ("", "ILSVRC/Data/CLS-LOC", "places365_standard", "tiny-imagenet-200"
 PLACES_TRAINING = ("data_256", "data_256_standard", "data_large", "data_large_standard")
 
 
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except OSError as error:
+        raise UvitError(f"{folder} cannot be read: {error.strerror}") from error
+
+
 def _first(folder: Path, names: tuple[str, ...]) -> Path | None:
-    present = {entry.lower(): entry for entry in os.listdir(folder)} if folder.is_dir() else {}
+    present = {entry.name.lower(): entry.name for entry in _entries(folder)} if folder.is_dir() else {}
     return next((folder / present[name.lower()] for name in names if name.lower() in present), None)
 
 
 def _subfolders(folder: Path) -> dict[str, str]:
-    names = (entry.name for entry in os.scandir(folder) if entry.is_dir() and not is_hidden(entry.name))
+    names = (entry.name for entry in _entries(folder) if entry.is_dir() and not is_hidden(entry.name))
     return dict(sorted((plain(name), name) for name in names))
 
 
@@ -36,8 +43,7 @@ def _class_folder_entries(root: Path, classes: list[str]) -> Iterator[tuple[str,
     index = {name: label for label, name in enumerate(classes)}
     for name, folder in _subfolders(root).items():
         require(name in index, f"{root / folder} is no class of the training set")
-        for parent, children, files in os.walk(root / folder, followlinks=True):
-            children[:] = sorted(child for child in children if not is_hidden(child))
+        for parent, files in walk(root / folder):
             relative = os.path.relpath(parent, root)
             yield from ((relative, file, index[name]) for file in images_among(files, parent))
 
@@ -61,7 +67,9 @@ def _flat_folder(root: Path, top: Path, classes: list[str] | None) -> tuple[File
     files = images_among(os.listdir(root / inner), root)
     require(files, f"There are no images in {root}")
     labels = read_labels(path, files, set(classes or ()))
-    classes = classes or sorted(set(labels))
+    if not classes:
+        classes = sorted(set(labels))
+        warn_of_slips(path, classes)
     by_name = any(map(str.isdigit, classes)) or not all(map(str.isdigit, labels))
     index = {name if by_name else str(number): number for number, name in enumerate(classes)}
     valid = "a class of the training set" if by_name else f"a class index from 0 to {len(classes) - 1}"
@@ -129,3 +137,9 @@ def read_undivided(top: Path) -> Stored | None:
         require(not inner, f"{top / name} holds {', '.join(inner)}: the splits must lie above the classes")
     train, classes = _class_folders(top, None)
     return Stored(classes, train, None, "folders")
+
+
+def read_evaluation_folder(top: Path) -> tuple[FileSplit, list[str]] | None:
+    """The evaluation images of a set that has no training images. `top` is their folder, or holds it."""
+    root = top if top.name.lower() in EVALUATION_NAMES else _first(top, EVALUATION_NAMES)
+    return _split(root, root.parent) if root and root.is_dir() else None

@@ -1,9 +1,10 @@
 """Decoding any ordinary image file to RGB."""
 
 import io
+import os
 import struct
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +44,28 @@ def images_among(names: list[str], folder: str | Path) -> list[str]:
     lost = sorted(name for name in names if name.lower().endswith(UNREADABLE) and not is_hidden(name))
     require(not lost, f"{folder} holds images that cannot be read. Export them as JPEG or PNG: {', '.join(lost[:3])}")
     return sorted(filter(is_image, names))
+
+
+def _refuse(problem: str) -> None:
+    raise UvitError(problem)
+
+
+def walk(top: Path, on_error: Callable[[str], None] = _refuse) -> Iterator[tuple[str, list[str]]]:
+    """Each visible folder in `top` with its files, in sorted order, through links.
+
+    os.walk alone would pass an unreadable folder in silence, and list the images of a circular link forty times.
+    """
+
+    def unreadable(error: OSError) -> None:
+        on_error(f"{error.filename} cannot be read: {error.strerror}")
+
+    for parent, children, files in os.walk(top, onerror=unreadable, followlinks=True):
+        if parent != str(top) and os.path.islink(parent) and any(map(Path(parent).samefile, Path(parent).parents)):
+            on_error(f"{parent} is a link to a folder that holds it")
+            children.clear()
+            continue
+        children[:] = sorted(child for child in children if not is_hidden(child))
+        yield parent, files
 
 
 def decode(source: Path | bytes, name: str, crop: Crop | None = None, upright: bool = True) -> Tensor:

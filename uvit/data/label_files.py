@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import unicodedata
+import warnings
 from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -60,11 +61,18 @@ def read_labels(path: Path, files: list[str], classes: Collection[str]) -> list[
     # A bare number may be a row's index or a class as well as a file's stem.
     column = max(rows, key=lambda each: (rows[each].map(is_image).any(), len(set(named[each]) - {""})))
     strangers = rows[column][named[column] == ""].tolist()
-    require(not strangers, f"{path} names images that are not in the folder: {', '.join(strangers[:3])}")
+    require(
+        not strangers,
+        f"{path} names images that are not in the folder: {', '.join(map(repr, strangers[:3]))}. "
+        "It may have one header row, and no title or totals.",
+    )
     boxes = r"( \d+){4}( .*)?$"  # Kaggle's ImageNet adds these to the class
     others = rows.drop(columns=column).map(lambda cell: cell if cell in classes else re.sub(boxes, "", cell))
+    given = others[_class_column(path, others, headers, classes)]
+    if given.str.fullmatch(r"\d+\.0").all() and not given.isin(classes).any():  # as pandas may write whole numbers
+        given = given.str.removesuffix(".0")
     labels: dict[str, str] = {}
-    for file, label in zip(named[column], others[_class_column(path, others, headers, classes)], strict=True):
+    for file, label in zip(named[column], given, strict=True):
         require(label, f"{path} gives {file} no class")
         require(labels.setdefault(file, label) == label, f"{path} gives {file} a second class")
     missing = [file for file in files if file not in labels]
@@ -81,3 +89,12 @@ def _class_column(path: Path, columns: Any, headers: Any, classes: Collection[st
         possible = [each for each in possible if set(columns[each]) <= words]
     require(len(possible) == 1, f"It is unclear which column of {path} holds the class. Give it the header `label`.")
     return possible[0]
+
+
+def warn_of_slips(path: Path, classes: list[str]) -> None:
+    """A slip in typing a label makes a class of its own. It may be meant, as in a set of letters, so it is kept."""
+    spellings: dict[str, str] = {}
+    for name in classes:
+        first = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if first != name and len(name) > 1:
+            warnings.warn(f"{path} has both {first!r} and {name!r}, which count as two classes.", stacklevel=1)

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from uvit.data.bundled import draw_shapes
 from uvit.data.digests import image_digest
-from uvit.data.images import decode, images_among, is_hidden
+from uvit.data.images import decode, images_among, walk
 from uvit.data.text import read_characters
 from uvit.system.errors import MissingData, UvitError, require
 
@@ -53,8 +52,7 @@ def _voc(root: Path, ids: list[str]) -> Pairs:
 
 def _images_by_stem(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for parent, children, files in os.walk(folder, followlinks=True):
-        children[:] = [child for child in children if not is_hidden(child)]
+    for parent, files in walk(folder):
         for path in (Path(parent, file) for file in images_among(files, parent)):
             first = found.setdefault(str(path.relative_to(folder).with_suffix("")), path)
             require(first == path, f"{first} and {path.name} differ only in their endings. Keep one.")

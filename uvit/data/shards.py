@@ -122,11 +122,12 @@ def _shards(folder: Path, files: list[Path], split: str) -> list[Path]:
     return [folder / shard for shard in shards]
 
 
-def read_shards(folder: Path, suffix: str) -> Stored | None:
+def read_shards(folder: Path, suffix: str, train_split: str = "train") -> Stored | None:
+    """`train_split` names the split that decides the classes."""
     found = (file for depth in ("", "*/", "*/*/") for file in folder.glob(f"{depth}*{suffix}*") if not file.is_dir())
     visible = [file for file in (each.relative_to(folder) for each in found) if not any(map(is_hidden, file.parts))]
     files = [file for file in visible if file.suffix == suffix]
-    if not (training := _shards(folder, files, "train")):
+    if not (training := _shards(folder, files, train_split)):
         return None
     unfinished = [str(file) for file in visible if file.suffix in UNFINISHED]
     require(not unfinished, f"{folder} holds a download that did not finish: {', '.join(unfinished[:3])}")
@@ -135,8 +136,9 @@ def read_shards(folder: Path, suffix: str) -> Stored | None:
         not strays,
         f"{folder} holds shards of no split: {', '.join(strays[:3])}. Name them train, val or test, or move them away.",
     )
-    evaluation = next(filter(None, (_shards(folder, files, name) for name in EVALUATION_NAMES)), None)
-    train = ShardSplit(training, cache_entry(folder) / "train")
+    others = EVALUATION_NAMES if train_split == "train" else ()
+    evaluation = next(filter(None, (_shards(folder, files, name) for name in others)), None)
+    train = ShardSplit(training, cache_entry(folder) / ("train" if others else "test"))
     test = ShardSplit(evaluation, cache_entry(folder) / "test") if evaluation else None
     values = np.arange(len(train.names)) if train.names else np.unique(train.values)
     for split in (train,) if test is None else (train, test):

@@ -56,7 +56,10 @@ def read_characters(path: Path, encodings: tuple[str, ...] = ("utf-8", "cp1252")
     text = decoded.unicode_markup or ""
     is_known = decoded.original_encoding in (decoded.detector.sniffed_encoding, *encodings)
     require(
-        is_known and not decoded.contains_replacement_characters and "\0" not in text,
+        "\0" not in text, f"{path} holds NUL characters, as UTF-16 without a byte-order mark does. Save it as UTF-8."
+    )
+    require(
+        is_known and not decoded.contains_replacement_characters,
         f"{path} is not text in {' or '.join(encodings)}, nor in UTF-16 with a byte-order mark. Save it as UTF-8.",
     )
     return text
