@@ -19,7 +19,7 @@ import uvit
 from uvit import segment, transfer
 from uvit.cli import commands, launch
 from uvit.models.spec import ModelSpec
-from uvit.models.weights import SHORT_NAMES, save_model
+from uvit.models.weights import SHORT_NAMES, Committed, save_model
 from uvit.system.errors import UvitError
 
 PAGE = "docs/models.md"
@@ -64,8 +64,9 @@ def rows_of(output):
 def test_the_table_of_weights_is_true_to_the_files_and_their_records():
     rows = [line.split(" | ") for line in (ROOT / PAGE).read_text().splitlines() if line.startswith("| `")]
     assert [row[0].strip("|` ") for row in rows] == list(SHORT_NAMES)
-    assert sorted(SHORT_NAMES.values()) == sorted(path.stem for path in ROOT.glob("results/weights/*"))
-    for (name, stem), row in zip(SHORT_NAMES.items(), rows, strict=True):
+    files = sorted(path.stem for path in ROOT.glob("results/weights/*"))
+    assert sorted(each.record for each in SHORT_NAMES.values()) == files
+    for (name, (stem, block)), row in zip(SHORT_NAMES.items(), rows, strict=True):
         record = json.loads((ROOT / f"results/records/{stem}.json").read_text())
         parameters = sum(each.numel() for each in uvit.load_model(name).parameters())
         assert row[5:] == [
@@ -73,9 +74,22 @@ def test_the_table_of_weights_is_true_to_the_files_and_their_records():
             f"{parameters:,}",
             f"{record['metrics']['top1']:.2f} |",
         ]
-        assert name.startswith(record["job"]["model"]["arch"]) and name.endswith(record["job"]["dataset"])
+        assert (block or name.startswith(record["job"]["model"]["arch"])) and name.endswith(record["job"]["dataset"])
     with pytest.raises(UvitError, match="nor one of ours: xvit-cifar10"):
         uvit.load_model("uvit-cifar")
+
+
+def test_a_short_name_brings_its_block_and_a_file_does_not(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("uvit.system.paths.home", lambda: tmp_path)
+    spec = ModelSpec("notebooks.blocks.swiglu:Block", 1, 2, 8, img_size=8, patch_size=4)
+    model, images = spec.build(2).eval(), torch.randn(3, 3, 8, 8)
+    save_model(model, spec, ["a", "b"], {"mean": [0.5] * 3, "std": [0.5] * 3}, tmp_path / "run")
+    file = put(tmp_path / "results/weights/stem.safetensors", (tmp_path / "run/model.safetensors").read_bytes())
+    monkeypatch.setitem(SHORT_NAMES, "swiglu", Committed("stem", "notebooks.blocks.swiglu:Block"))
+    torch.testing.assert_close(uvit.load_model("swiglu")(images), model(images))
+    with pytest.raises(UvitError, match="If you trust that code"):
+        uvit.load_model(file)
 
 
 def test_evaluate_matches_classes_by_name_and_writes_no_record(tmp_path, shell):

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
@@ -20,18 +20,26 @@ from uvit.system.errors import UvitError, require
 from uvit.system.storage import write_atomically
 
 WEIGHTS_FILE = "model.safetensors"
-# The weights in results/weights/, each named after its record.
+
+
+class Committed(NamedTuple):
+    """Weights in results/weights/. docs/models.md has a row for each."""
+
+    record: str  # the file is named after it
+    block: str | None = None  # the module:Class of the layers, if it is none of ARCHITECTURES
+
+
 SHORT_NAMES = {
-    "xvit-cifar10": "train-xvit-6x4x128-cifar10-s0-ab38237172.982c0750",
-    "uvit-cifar10": "train-uvit-6x4x128-cifar10-s0-1868e2b435.982c0750",
-    "vit-small-cifar100": "train-vit-6x4x24-cifar100-s0-b2c79a7235.52b49d35",
-    "uvit-small-cifar100": "train-uvit-6x4x40-cifar100-s0-aa3f1da1b3.52b49d35",
-    "vit-base-cifar100": "train-vit-6x4x48-cifar100-s0-43d823dc28.52b49d35",
-    "uvit-base-cifar100": "train-uvit-6x4x80-cifar100-s0-ab2e51ec04.52b49d35",
-    "vit-large-cifar100": "train-vit-6x4x96-cifar100-s0-af1cf72fb7.52b49d35",
-    "uvit-large-cifar100": "train-uvit-6x4x160-cifar100-s0-4fcc9e260b.52b49d35",
-    "vit-base-tiny_imagenet": "train-vit-6x4x48-tiny_imagenet-s0-c46ab02d09.c9f5f0e0",
-    "uvit-base-tiny_imagenet": "train-uvit-6x4x80-tiny_imagenet-s0-7b62a5b14d.c9f5f0e0",
+    "xvit-cifar10": Committed("train-xvit-6x4x128-cifar10-s0-ab38237172.982c0750"),
+    "uvit-cifar10": Committed("train-uvit-6x4x128-cifar10-s0-1868e2b435.982c0750"),
+    "vit-small-cifar100": Committed("train-vit-6x4x24-cifar100-s0-b2c79a7235.52b49d35"),
+    "uvit-small-cifar100": Committed("train-uvit-6x4x40-cifar100-s0-aa3f1da1b3.52b49d35"),
+    "vit-base-cifar100": Committed("train-vit-6x4x48-cifar100-s0-43d823dc28.52b49d35"),
+    "uvit-base-cifar100": Committed("train-uvit-6x4x80-cifar100-s0-ab2e51ec04.52b49d35"),
+    "vit-large-cifar100": Committed("train-vit-6x4x96-cifar100-s0-af1cf72fb7.52b49d35"),
+    "uvit-large-cifar100": Committed("train-uvit-6x4x160-cifar100-s0-4fcc9e260b.52b49d35"),
+    "vit-base-tiny_imagenet": Committed("train-vit-6x4x48-tiny_imagenet-s0-c46ab02d09.c9f5f0e0"),
+    "uvit-base-tiny_imagenet": Committed("train-uvit-6x4x80-tiny_imagenet-s0-7b62a5b14d.c9f5f0e0"),
 }
 
 
@@ -78,7 +86,7 @@ def find_file(source: str | Path, name: str = WEIGHTS_FILE) -> Path:
     if path.is_dir():
         return path / name
     if str(source) in SHORT_NAMES:
-        path = paths.home() / "results/weights" / f"{SHORT_NAMES[str(source)]}.safetensors"
+        path = paths.home() / "results/weights" / f"{SHORT_NAMES[str(source)].record}.safetensors"
         require(path.is_file(), f"{source} comes with a clone of the repository, and is not at {path}")
         return find_file(path, name)
     missing = f"{source} is not a run's folder, a weights file or a model on the Hugging Face hub"
@@ -106,6 +114,8 @@ def load_model(source: str | Path, arch: str | None = None) -> Any:
     model made of your own block loads only if you name the block, as in `arch="my_module:Block"`.
     """
     file = find_file(source)
+    if str(source) in SHORT_NAMES and not Path(source).exists():
+        arch = arch or SHORT_NAMES[str(source)].block
     try:
         config = embedded_config(file) or json.loads(find_file(source, "config.json").read_bytes())
         tensors = load_file(file)
