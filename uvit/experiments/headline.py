@@ -19,6 +19,7 @@ from uvit.experiments.configurations import toy_training
 from uvit.experiments.presets import SCALES
 from uvit.experiments.selection import PAIR, Selection
 from uvit.runs.comparison import Entry
+from uvit.runs.job import Job
 from uvit.runs.sweep import HOLDOUT
 
 # The large recipe's optimiser, with the one learning rate at which all six laptop models train.
@@ -57,6 +58,17 @@ def headline(chosen: Selection) -> Iterator[Entry]:
         yield from screened(chosen, "Large recipe", scale, decay)
     for (suspect, settings), scale in product(SUSPECTS.items(), chosen.scales or SCALES[:2]):
         yield from screened(chosen, suspect, scale, PAPER_DECAY, **settings)
+
+
+def branches(chosen: Selection) -> Iterator[Entry]:
+    """A look inside the models of the decay sweep."""
+    for entry in headline(chosen) if chosen.budget.name == "laptop" else ():
+        if entry.method == "Large recipe":
+            parent = entry.job
+            job = Job(
+                kind="branches", parent=parent, dataset=parent.dataset, folder=parent.folder, budget=parent.budget
+            )
+            yield replace(entry, job=job, seeds=(0,))
 
 
 def schedules(chosen: Selection) -> Iterator[Entry]:

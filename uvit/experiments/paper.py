@@ -110,6 +110,7 @@ EXPERIMENTS: dict[str, Callable[[Selection], Iterator[Entry]]] = {
     "nanogpt": studies.nanogpt,
     "text": studies.text,
     "headline": headline.headline,
+    "branches": headline.branches,
     "schedules": headline.schedules,
     "toy_vit": headline.toy_vit,
     "stronger": lab.stronger,

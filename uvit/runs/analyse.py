@@ -1,6 +1,7 @@
-"""Running the jobs that only look at a model: mask scores, attention maps, histograms and layer statistics."""
+"""Running the jobs that only look at a model: mask scores, attention maps, histograms, layers and branches."""
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as TF
 
 from uvit.analysis.attention import cls_attention
+from uvit.analysis.branches import branch_sizes, ffn_ablations
 from uvit.analysis.histograms import block_summary
 from uvit.analysis.layers import layer_statistics
 from uvit.analysis.segmentation import ImageScore, SegmentationTally, centred_blob
@@ -63,6 +65,10 @@ def analyse(job: Job, model: Any, data: Any, machine: Machine) -> dict[str, Any]
         return {"metrics": {"evaluated": len(maps)}, "details": {"maps": dict(zip(photos, maps, strict=True))}}
     if job.kind == "histograms":
         return {"details": {"layers": [block_summary(block) for block in model.blocks]}}
-    images, _ = next(feed_for(model, data, machine).plain(data.test, LAYER_IMAGES))
+    batches = partial(feed_for(model, data, machine).plain, data.test, LAYER_IMAGES)
+    images, _ = next(batches())
+    if job.kind == "branches":
+        metrics = ffn_ablations(model, images, batches) | {"evaluated": len(data.test)}
+        return {"metrics": metrics, "details": {"layers": branch_sizes(model, images)}}
     statistics = [layer_statistics(model, images, layer) for layer in range(len(model.blocks))]
     return {"metrics": {"evaluated": len(images)}, "details": {"layers": statistics}}

@@ -16,9 +16,9 @@ from uvit.system.errors import require, require_within
 from uvit.system.storage import file_hash
 from uvit.training.recipes import Recipe
 
-Kind = Literal["train", "probe", "finetune", "masks", "maps", "histograms", "layers"]
+Kind = Literal["train", "probe", "finetune", "masks", "maps", "histograms", "layers", "branches"]
 # Raise a kind's number when a fix changes its results: its jobs, and their children, become new jobs.
-REVISIONS = {"train": 1, "probe": 1, "finetune": 1, "masks": 1, "maps": 1, "histograms": 1, "layers": 1}
+REVISIONS = {"train": 1, "probe": 1, "finetune": 1, "masks": 1, "maps": 1, "histograms": 1, "layers": 1, "branches": 1}
 
 
 def describe(value: Any) -> Any:
