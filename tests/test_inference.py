@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from harness import ROOT, class_folders, encoded, examples, parquet, picture, put
 from PIL import Image
@@ -219,3 +220,14 @@ def test_the_manuals_exports_give_the_models_logits_at_another_batch_size(tmp_pa
         None, {"images": images.numpy()}
     )
     np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(timm.models, "get_model_args"), reason="this timm needs model_args")
+@pytest.mark.parametrize("name", ["xvit-cifar10", "vit-base-tiny_imagenet"])
+def test_timm_saves_a_loaded_model_without_being_told_its_shape(tmp_path, name):
+    model = uvit.load_model(name)
+    timm.models.save_for_hf(model, tmp_path)
+    images = torch.randn(2, *model.pretrained_cfg["input_size"])
+    torch.testing.assert_close(
+        timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()(images), model(images)
+    )

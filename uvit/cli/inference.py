@@ -24,6 +24,7 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # a spreadsheet would run suc
 
 
 def _loaded(weights: str, arch: str | None) -> Any:
+    torch.backends.cudnn.allow_tf32 = False  # a record's scores are taken without it
     return load_model(weights, arch).to("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -76,7 +77,7 @@ def predict(
         tqdm.write(f"warning: {problem}", sys.stderr)
 
     def readable(files: list[str]) -> Iterator[tuple[str, Tensor]]:
-        for file in tqdm(files, unit="image", delay=1, mininterval=1, leave=False):
+        for file in tqdm(files, unit="image", mininterval=1, leave=False):
             try:
                 yield file, decode(Path(file), file)
             except UvitError as error:

@@ -56,7 +56,7 @@ def plain_errors() -> Iterator[None]:
         sys.stdout = None  # or it would be flushed again at exit
         sys.exit(1)
     except KeyboardInterrupt:
-        sys.exit("Stopped. The same command resumes from the last checkpoint.")
+        sys.exit("Stopped. If it was training, the same command resumes from the last checkpoint.")
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 
