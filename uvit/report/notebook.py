@@ -115,9 +115,10 @@ def say(*sentences: str) -> None:
     display({"text/plain": "\n".join(sentences), "text/html": markup}, raw=True)
 
 
-def describe(runs: pd.DataFrame) -> None:
-    """Say what was run, and how to run what is missing."""
-    sentences = [footnotes.budgets(runs) or "This budget has no such runs.", *footnotes.what_was_run(runs)]
+def describe(runs: pd.DataFrame, notice: str = "") -> None:
+    """Say what was run, and how to run what is missing. A `notice` stands in place of the budget's."""
+    sentences = [notice or footnotes.budgets(runs) or "This budget has no such runs."]
+    sentences += footnotes.what_was_run(runs)
     if len(missing := runs[runs.status == "not run"]):
         sentences.append(f"{len(missing)} of {len(runs)} runs are missing. To make them: {_command(missing)}")
     say(*sentences)
