@@ -7,6 +7,7 @@ from typing import Any
 
 from uvit.data.augment import Augmentation
 from uvit.models.spec import ModelSpec
+from uvit.runs.job import digest
 from uvit.runs.records import Record, Results, read_record
 from uvit.system import paths
 from uvit.system.errors import require
@@ -22,7 +23,7 @@ SETTINGS = tuple(
 )
 PROVENANCE = ("budget", "precision", "seconds", "hardware", "commit", "finished")
 COLUMNS = (
-    *("id", "name", "kind", "status", "failed", "dataset", "copy", "pretrained_on", "seed", "holdout"),
+    *("id", "name", "kind", "status", "failed", "dataset", "copy", "pretrained_on", "group", "seed", "holdout"),
     *(*SETTINGS, "parameters", "flops", *METRICS, *PROVENANCE),
 )
 NUMBERS = ("depth", "heads", "dim", "mlp_ratio", "lr", "epochs", "holdout", "parameters", "flops", *METRICS, "seconds")
@@ -77,8 +78,10 @@ def _flops_by_formula(row: dict[str, Any], classes: int | None) -> int | None:
 def _row(record: Record, parent: Record | None) -> dict[str, Any]:
     row = setting_columns(record.job)
     classes = (record.copies.own if "recipe" in record.job else record.copies.pretraining) or {}
+    but_for_seeds = {name: value for name, value in row.items() if name not in ("seed", "pretrain_seed")}
     return row | {
         "id": record.id,
+        "group": digest(but_for_seeds),
         "name": record.name,
         "status": record.status,
         "failed": record.failed or bool(parent and parent.failed),
