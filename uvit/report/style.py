@@ -1,5 +1,6 @@
 """The look that all figures share, and their files."""
 
+import contextlib
 import io
 import textwrap
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
+from PIL import Image
 
 from uvit.report import footnotes
 from uvit.report.formats import Table
@@ -67,8 +69,13 @@ def _finish(figure: Figure, runs: pd.DataFrame | None) -> None:
         figure.supxlabel(plain(footer), x=0.01, ha="left", fontsize=6.5, color="0.3")
 
 
+def _pixels(png: bytes) -> tuple[tuple[int, int], bytes]:
+    image = Image.open(io.BytesIO(png))
+    return image.size, image.convert("RGBA").tobytes()
+
+
 def write(path: Path, item: Table | Figure, runs: pd.DataFrame | None = None) -> dict[str, bytes]:
-    """A table as LaTeX and CSV, or a figure as PDF and PNG."""
+    """A table as LaTeX and CSV, or a figure as PDF and PNG. A figure whose pixels are unchanged keeps its files."""
     if isinstance(item, Table):
         files = {"tex": item.latex().encode(), "csv": item.csv().encode()}
     else:
@@ -77,6 +84,11 @@ def write(path: Path, item: Table | Figure, runs: pd.DataFrame | None = None) ->
         for kind, metadata in METADATA.items():
             item.savefig(file := io.BytesIO(), format=kind, dpi=170, metadata=metadata)
             files[kind] = file.getvalue()
+        # Builds of Pillow compress one picture to different bytes, which would show as a change in git.
+        with contextlib.suppress(OSError):
+            there = {kind: path.with_name(f"{path.name}.{kind}").read_bytes() for kind in files}
+            if _pixels(there["png"]) == _pixels(files["png"]):
+                return there
     for kind, content in files.items():
         write_atomically(path.with_name(f"{path.name}.{kind}"), content)
     return files
