@@ -2,11 +2,12 @@ import json
 import re
 import shutil
 import sys
+from symtable import symtable
 from urllib.parse import unquote
 
 import nbformat
 import pytest
-from harness import ROOT, code_of, finish, run_notebook, saved_rows, start
+from harness import ROOT, code_of, examples, finish, run_notebook, saved_rows, start
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
@@ -85,11 +86,17 @@ def test_a_committed_notebook(name):
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code"), "it is executed"
     assert not any(path in json.dumps(notebook) for path in (f"{ROOT}/", "site-packages", "/tmp/", '"stderr"'))
     assert code_of(name)[0].startswith("# Parameters:") and not reproduce._overrides(name, {}), "it has its defaults"
+    own, *later = (
+        {each.get_name() for each in symtable(cell, name, "exec").get_symbols() if each.is_assigned()}
+        for cell in code_of(name)
+    )
+    assert not own & set().union(*later), "no later cell takes a parameter's name"
 
 
-@pytest.mark.parametrize("name", ["compare", "controls", "figure2", "layers", "protocol", "table3", "table4", "text"])
-def test_with_no_records_a_notebook_says_so(name, drawn):
-    run_notebook(name)
+@pytest.mark.parametrize("budget", ["laptop", "paper"])
+@pytest.mark.parametrize("name", sorted({*NOTEBOOKS} - {"00_start", "figure1", "propositions", "table1"}))
+def test_with_no_records_a_notebook_says_so(name, budget, drawn):
+    run_notebook(name, budget=budget)
     assert any(text.get_text() == "not run" for axes in next(iter(drawn)).axes for text in axes.texts)
 
 
@@ -136,14 +143,26 @@ def test_the_report_opens_with_the_findings_and_every_link_resolves_without_a_ne
             assert (target or name) in pages, (name, target)
         assert not re.search(r'<script|<link|src="(?!data:)|No description has been provided|alt=""', page), name
         assert not re.search(r'id="[^"]*<', page), name
+    assert 'href="records.html"' in pages["table5.html"] and 'href="claims.html"' in pages["index.html"]
     assert "<math" in pages["table5.html"] and r"\leftarrow" not in pages["table5.html"]
     assert "<title>Table 5: uViT against" in pages["table5.html"]
 
 
-@pytest.mark.parametrize("name", NOTEBOOKS)
-def test_a_notebooks_links_resolve_on_github_and_in_jupyterlab(name):
+def test_every_link_resolves_on_github_and_a_notebooks_in_jupyterlab():
     """`jupyter lab notebooks/` resolves ../ to its own root, so notebooks/docs is a link to docs/."""
-    cells = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4).cells
-    text = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
-    for link in map(unquote, re.findall(r"\]\((?!https?:)([^)#]+)", text)):
-        assert (ROOT / "notebooks" / link).is_file() and (ROOT / "notebooks" / link.removeprefix("../")).is_file(), link
+    texts = {path: path.read_text("utf-8") for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
+    for path in ROOT.glob("notebooks/*.ipynb"):
+        texts[path] = "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown")
+    for path, text in texts.items():
+        prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+        for link in map(unquote, re.findall(r"\]\((?!https?:)([^)#]+)", prose)):
+            assert (path.parent / link).exists(), (path.name, link)
+            assert path.suffix == ".md" or (path.parent / link.removeprefix("../")).exists(), (path.name, link)
+
+
+def test_the_manuals_notebook(drawn, monkeypatch):
+    monkeypatch.setenv("UVIT_RESULTS_DIR", str(ROOT / "results"))
+    exec(*examples("docs/notebooks.md", "python"), {})
+    (figure,) = drawn
+    leads = [row["Lead over ViT"] for row in saved_rows("table5_laptop", ROOT / "paper_figures")]
+    assert {f"{lead:+.2f}" for lead in figure.axes[0].lines[0].get_xdata()} == set(filter(None, leads))

@@ -9,7 +9,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from harness import ROOT, invent, pair_of, put, run_notebook, runs_of, saved_rows
+from matplotlib.figure import Figure
+from PIL import Image
 from scipy import stats
+from sklearn.metrics import jaccard_score
 
 from uvit import report
 from uvit.report import Table, comparison, footnotes
@@ -60,6 +63,43 @@ def test_the_committed_tables_give_the_scores_in_the_records():
         key = row["Model"].lower(), int(row["Shape"].split("x")[-1]), row["Method"].lower(), float(row["Learning rate"])
         assert row["Top-1"] == f"{np.mean(scores[key]):.2f}"
     assert len(rows) == 12
+
+
+def test_table3_saves_scipys_bootstrap_of_the_records_images(drawn):
+    def images(model):
+        (path,) = ROOT.glob(f"results/records/masks-{model}-tiny_imagenet-ecssd-*.json")
+        record = json.loads(path.read_bytes())
+        return pd.DataFrame(record["details"]["per_image"]).to_numpy(), record["metrics"]
+
+    def scores(table):
+        tn, fp, fn, tp, ap = table.sum(0)
+        truth, guess, counts = [0, 0, 1, 1], [0, 1, 0, 1], [tn, fp, fn, tp]
+        miou = jaccard_score(truth, guess, sample_weight=counts, average="macro")
+        return np.array([miou, (tn + tp) / sum(counts), ap / len(table)])
+
+    run_notebook("table3", until="score_table", results_dir=ROOT / "results")
+    (vit, _), (uvit, recorded) = images("vit-6x4x48"), images("uvit-6x4x80")
+    (own,) = (row for row in saved_rows("table3_laptop_intervals") if row["Model"] == "uViT base")
+    (lead,) = (row for row in saved_rows("table3_laptop_leads") if row["Against"] == "ViT base")
+    headings = {"mIoU": "miou", "Pixel accuracy": "pixel_acc", "mAP": "map"}
+    assert [own[heading] for heading in headings] == [f"{recorded[metric]:.3f}" for metric in headings.values()]
+    for row, statistic in ((own, lambda at: scores(uvit[at])), (lead, lambda at: scores(uvit[at]) - scores(vit[at]))):
+        options = {"n_resamples": 500, "method": "percentile", "random_state": 1, "vectorized": False}
+        ends = stats.bootstrap([np.arange(len(vit))], statistic, **options).confidence_interval
+        for end in ("low", "high"):
+            saved = [float(row[f"{heading} {end}"]) for heading in headings]
+            assert saved == pytest.approx(list(getattr(ends, end)), abs=0.0015)
+
+
+def test_the_vit_beside_table_2_is_marked_as_ours_and_has_no_reported_column(drawn, tmp_path):
+    invent(pair_of([55.0], [58.5]), "toy_vit", "paper", scales=())
+    run_notebook("table2", until="table2_vit")
+    rows = [row for row in saved_rows("table2_vit") if row["Data"] == "CIFAR-100†"]
+    assert [(row["Method"], row["Shape"], row["Lead over ViT"]) for row in rows] == [
+        (method, *model) for method in ("AdamW", "Muon") for model in (("6x4x76", ""), ("6x4x128", "+3.50"))
+    ]
+    latex = (tmp_path / "figures/table2_vit.tex").read_text()
+    assert "Ours, not in the paper" in latex and "reported" not in latex and "own models" not in latex
 
 
 def test_a_table_shows_one_copy_and_names_the_others(drawn):
@@ -142,6 +182,20 @@ def test_a_users_name_stays_text(tmp_path):
     assert AWKWARD in pieces and rows_of(runs)[0]["Data"] == f"'{AWKWARD}"
     first, second = (write(tmp_path / "figure", report.rate_curves(runs), runs) for _ in range(2))
     assert first == second
+
+
+def test_a_figure_keeps_its_files_until_its_pixels_change(tmp_path):
+    def saved(height):
+        figure = Figure((1, 1))
+        figure.subplots().plot([0, 1, height])
+        return write(tmp_path / "figure", figure)["png"]
+
+    Image.open(io.BytesIO(first := saved(2))).save(path := tmp_path / "figure.png", compress_level=1)
+    repacked = path.read_bytes()
+    assert saved(2) == path.read_bytes() == repacked != first
+    assert saved(3) == path.read_bytes() != repacked
+    path.write_bytes(first[:200])
+    assert saved(2) == path.read_bytes() == first
 
 
 def test_what_builds_on_a_failed_run_has_failed_too():

@@ -60,12 +60,12 @@ def attention_grid(pair: pd.DataFrame, images: Mapping[str, Tensor], maps: Mappi
         figure.suptitle("Illustrative: small models and coarse grids", fontsize=8)
     strips = grid.reshape(-1, 3)
     for index, ((name, image), strip) in enumerate(zip(images.items(), strips, strict=False)):
-        strip[0].imshow(image.permute(1, 2, 0))
+        strip[0].imshow(image.permute(1, 2, 0).numpy())
         strip[0].set_ylabel(plain(name if len(name) < 20 else f"{name[:18]}…"), fontsize=7)
         for axes, run in zip(strip[1:], pair.itertuples(), strict=True):
             if run.model in maps:
                 scaled = scale_maps(torch.as_tensor(maps[run.model][name])[None], image.shape[1:])[0]
-                axes.imshow(scaled, cmap="viridis", vmin=0, vmax=1)
+                axes.imshow(scaled.numpy(), cmap="viridis", vmin=0, vmax=1)
             axes.set_title(f"{run.model} {run.shape}" if index < across else "")
         strip[0].set_title("Image" if index < across else "")
     for axes in strips[len(images) :].flat:

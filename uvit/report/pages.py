@@ -32,13 +32,27 @@ INDEX = """<h1>On the Necessity of Attention-FFN Split in Vision Transformers</h
 {findings}<h2>Notebooks</h2>{caveat}<ul>{notebooks}</ul><h2>Manual</h2><ul>{manual}</ul>"""
 
 
+def _manual() -> list[Path]:
+    return [*sorted(paths.SOURCES.glob("docs/*.md")), paths.SOURCES / "CHANGELOG.md"]
+
+
+def _relinked(body: str, folder: Path) -> str:
+    """Links from a file in `folder` lead to pages. One to a file without a page, such as code, becomes text."""
+    pages = {path.resolve(): path.stem for path in (*_manual(), *(SOURCE / f"{name}.ipynb" for name in NOTEBOOKS))}
+    pages[(paths.SOURCES / "README.md").resolve()] = "index"
+
+    def relinked(link: re.Match[str]) -> str:
+        page = pages.get((folder / link["file"]).resolve())
+        return f'<a href="{page}.html{link["anchor"]}">{link["text"]}</a>' if page else link["text"]
+
+    pattern = r'<a href="(?!\w+:)(?P<file>[^"#]+)(?P<anchor>[^"]*)"[^>]*>(?P<text>.*?)</a>'
+    return re.sub(pattern, relinked, body, flags=re.DOTALL)
+
+
 def _page(title: str, body: str) -> str:
-    body = re.sub(r'href="(?:\.\./)?(?:docs/|notebooks/)?(\w+)\.(?:ipynb|md)\b', r'href="\1.html', body)
     template = Template(Path(__file__).with_name("page.html").read_text("utf-8"))
     colours = "\n".join(HtmlFormatter().get_token_style_defs(".highlight"))
-    return template.substitute(
-        title=title, body=body.replace('href="README.html', 'href="index.html'), highlighting=colours
-    )
+    return template.substitute(title=title, body=body, highlighting=colours)
 
 
 def _heading(markdown: str) -> str:
@@ -67,7 +81,7 @@ def _from_notebook(notebook: Any, exporter: HTMLExporter) -> str:
     )
     page = re.sub("No description has been provided for this image", lambda _: html.escape(next(alts, "")), page)
     # A heading's placeholder is also in its id, inside a tag, where it must stay.
-    return re.sub(r"EQUATION(\d+)X(?![^<]*>)", lambda found: equations[int(found[1])], page)
+    return _relinked(re.sub(r"EQUATION(\d+)X(?![^<]*>)", lambda found: equations[int(found[1])], page), SOURCE)
 
 
 def _from_markdown(markdown: str, folder: Path) -> str:
@@ -80,7 +94,7 @@ def _from_markdown(markdown: str, folder: Path) -> str:
 
     body = re.sub(r'<a class="anchor-link".*?</a>', "", markdown2html_mistune(markdown))
     body = re.sub(r'(?<=<h\d id=")[^"]*', lambda found: re.sub(r"%..|[^\w-]", "", found[0].lower()), body)
-    return re.sub(r'<img([^>]*)src="([^"]+\.png)"([^>]*)>', embedded, body)
+    return re.sub(r'<img([^>]*)src="([^"]+\.png)"([^>]*)>', embedded, _relinked(body, folder))
 
 
 def write_report(outcomes: dict[str, tuple[Any, str]], budget: str, folder: Path) -> None:
@@ -105,7 +119,7 @@ def write_report(outcomes: dict[str, tuple[Any, str]], budget: str, folder: Path
         mark = f" ({state})" if state in ("demo", "not built") else ""
         failure = f" <b>failed:</b> {html.escape(error)}" if error else ""
         notebooks.append(f'<li><a href="{name}.html">{title}</a>{mark}{failure}</li>')
-    for path in [*sorted(paths.SOURCES.glob("docs/*.md")), paths.SOURCES / "CHANGELOG.md"]:
+    for path in _manual():
         title = _heading(markdown := path.read_text("utf-8"))
         pages[path.stem] = _page(title, HOME + _from_markdown(markdown, path.parent))
         manual.append(f'<li><a href="{path.stem}.html">{title}</a></li>')
