@@ -25,7 +25,7 @@ from uvit.report.collect import collect
 from uvit.runs.job import describe
 from uvit.runs.records import Record
 from uvit.runs.run import run
-from uvit.runs.sweep import trial
+from uvit.runs.sweep import trial_job
 from uvit.runs.train import prepare
 from uvit.runs.workspace import Workspace
 from uvit.training.machine import Machine, Runtime
@@ -204,7 +204,7 @@ def invent(scores, experiment="table5", budget="laptop", copy="a", data=None, lo
                 job = entry.job.at_rate(lr, holdout) if lr else entry.job
                 write(job.with_seed(seed), top1, (losses or {}).get((model, seed), ()))
         for power in range(-4, 5) if swept else ():
-            write(trial(entry.job, entry.job.recipe.lr * 2.0**power), 20 - abs(power))
+            write(trial_job(entry.job, {"lr": entry.job.recipe.lr * 2.0**power}), 20 - abs(power))
 
 
 def runs_of(experiment="table5", budget="laptop", results=None, **chosen):

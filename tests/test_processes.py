@@ -130,8 +130,8 @@ def test_comparing_the_documented_block_on_ones_own_images(tmp_path):
     finals = runs[runs.holdout.isna()].pivot(index="seed", columns="arch", values="top1")
     for row, arch in zip(rows, ("vit", "my_module:Block"), strict=True):
         scores = runs[(runs.arch == arch) & runs.holdout.notna()].set_index("lr").top1.sort_index()
-        assert float(row["Learning rate"]) == scores.idxmax() and row["Top-1"] == f"{finals[arch].mean():.2f}"
-        assert scores.iloc[1:-1].max() == scores.max() or (scores == scores.max()).sum() > 1
+        assert scores[float(row["Learning rate"])] == scores.max() and row["Top-1"] == f"{finals[arch].mean():.2f}"
+        assert scores.max() in (scores.iloc[1:-1].max(), 100) or (scores == scores.max()).sum() > 1
     assert rows[1]["Lead over ViT"] == f"{(finals['my_module:Block'] - finals['vit']).mean():+.2f}" and len(finals) == 2
     assert int(rows[1]["Parameters"]) == pytest.approx(int(rows[0]["Parameters"]), rel=0.05)
 

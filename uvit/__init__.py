@@ -12,6 +12,7 @@ _MODULES = {
     "AttenFeed": "uvit.models.attenfeed",
     "classify": "uvit.analysis.predict",
     "cls_attention": "uvit.analysis.attention",
+    "compare": "uvit.report.compare",
     "create_model": "uvit.models.registry",
     "load_model": "uvit.models.weights",
     "normalized_rank": "uvit.analysis.rank",

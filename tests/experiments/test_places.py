@@ -7,7 +7,7 @@ from harness import ROOT, SAMPLES
 from uvit.experiments.paper import entries
 from uvit.experiments.presets import BUDGETS
 from uvit.experiments.selection import Selection
-from uvit.runs.sweep import select, sweep_of, trial
+from uvit.runs.sweep import trial_job
 from uvit.runs.workspace import Workspace
 
 STALLED = {
@@ -28,9 +28,12 @@ def test_every_released_record_keeps_its_id_its_place_and_its_mark():
     now = set()
     for budget, experiment in {row[:2] for row in released}:
         for entry in entries(experiment, Selection(BUDGETS[budget], workspace, seeds=(0, 1, 2))):
-            scores = sweep_of(entry.job, entry.rates, find)
-            best = select({rate: score for rate, score in scores.items() if score is not None})
-            jobs = [*(trial(entry.job, rate) for rate in scores), *entry.finals(best)]
+            search = entry.search(find) if entry.rates else None
+            jobs = [trial_job(entry.job, trial) for trial in search.trials] if search else []
+            scores = {trial["lr"]: search.score(trial) for trial in search.trials} if search else {}
+            # A sweep that ended in a tie on its edge now has one more rate to try.
+            rates = [rate for rate, score in scores.items() if score is not None]
+            jobs += entry.finals({"lr": max(rates, key=scores.get)} if rates else None)
             jobs += [job.training for job in jobs if job.training]
             now |= {(budget, experiment, entry.method, entry.group, entry.model, job.id) for job in jobs}
     # The one control that was matched with three heads now has four, and so other jobs.

@@ -1,74 +1,97 @@
 """`uvit compare`"""
 
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import tyro
 
+from uvit.cli.flags import TrainingOptions
 from uvit.cli.planning import Plan, Schedule
-from uvit.data.catalogue import BUNDLED
 from uvit.experiments.paper import entries
-from uvit.experiments.presets import BUDGETS, BudgetName, Scale
+from uvit.experiments.presets import BUDGETS, BudgetName, Scale, default_budget
 from uvit.experiments.selection import Selection
+from uvit.models.matching import MATCH_TOLERANCE, MEASURES, mismatch
+from uvit.runs.comparison import Entry
+from uvit.runs.workspace import Workspace
 from uvit.system import paths
 from uvit.system.errors import require
 
 
-@dataclass(frozen=True)
-class Changes:
-    """To every model's training."""
-
-    epochs: int | None = None
-    batch_size: int | None = None
-    img_size: int | None = None
-    patch_size: int | None = None
-    optimizer: Literal["adamw", "muon"] | None = None
-    qk_norm: bool = False
-
-
 def compare(
     archs: tyro.conf.Positional[tuple[str, ...]],
-    changes: Changes,
+    for_every_model: TrainingOptions,
     schedule: Schedule,
     dataset: str | None = None,
     budget: BudgetName | None = None,
-    scale: Scale | None = None,
+    scale: tuple[Scale, ...] = (),
     seeds: tuple[int, ...] = (),
+    optimizer: tuple[Literal["adamw", "muon"], ...] = (),
+    tune: tuple[str, ...] = (),
+    trials: int | None = None,
+    match: Literal["parameters", "flops"] = "parameters",
+    out: Path | None = None,
 ) -> None:
     """Compare architectures fairly: matched parameters, the same sweep, then each seed at its model's best rate.
 
     Args:
-        archs: Such as vit, uvit, xvit, uvit-after, vit-ffn2 or module:Block. The first sets the parameter count.
+        archs: Such as vit, uvit, vit-ffn2, "module:Block(expand=2)" or "My name=module:Block". The first sets the size.
         dataset: A known data set, or a folder of your own. Default: CIFAR-100, or the digits at the demo budget.
         budget: Default: laptop, or demo for a bundled data set.
+        scale: The table has a section for each size.
+        optimizer: The table has a section for each. Default: adamw.
+        tune: What to search: lr, weight-decay, dropout, or a setting with values, as in mixup=0,0.5,1. Default: lr.
+        trials: For each model. Default: the starting values and 2 more for each setting; for lr alone, up to a peak.
+        match: What is made equal, by the choice of width.
+        out: The folder for the tables and the plot. Default: paper_figures/local/.
     """
     require(archs, "Name the architectures to compare, such as `uvit compare vit uvit`")
-    preset = BUDGETS[budget or ("demo" if dataset in BUNDLED else "laptop")]
     workspace = schedule.workspace()
-    scales = (scale,) if scale else ()
-    datasets = (dataset,) if dataset else ()
-    chosen = Selection(preset, workspace, scales, datasets, tuple(dict.fromkeys(seeds)), archs, asdict(changes))
+    chosen = Selection(
+        BUDGETS[budget or default_budget(dataset)],
+        workspace,
+        scales=tuple(dict.fromkeys(scale)),
+        datasets=(dataset,) if dataset else (),
+        seeds=tuple(dict.fromkeys(seeds)),
+        archs=archs,
+        changes=for_every_model.settings(),
+        optimizers=tuple(dict.fromkeys(optimizer)),
+        tune=tune,
+        trials=trials,
+        match=match,
+    )
     listed = entries("compare", chosen)
+    folder = out.expanduser() if out else paths.figures_dir(defaults=False)
+    require(not folder.is_file(), f"--out names a folder, and {folder} is a file")
     here = None if schedule.dry_run else workspace.facts(listed[0].job)
+    _print_mismatches(listed, workspace)
     plan = Plan({"compare": listed}, workspace)
     plan.print_hours(schedule)
     if not schedule.dry_run and plan.carry_out(schedule):
-        _show(chosen, here)
+        _show(chosen, here, folder)
 
 
-def _show(chosen: Selection, here: Any) -> None:
+def _print_mismatches(listed: list[Entry], workspace: Workspace) -> None:
+    """Where the models are too narrow for any width to match them closely."""
+    firsts: dict[str, Any] = {}
+    lines = []
+    for entry in listed:
+        first = firsts.setdefault(entry.group, entry)
+        classes, _ = workspace.describe(first.job.dataset, first.job.folder)
+        assert entry.job.model
+        if abs(gap := mismatch(entry.job.model, first.job.model, classes, MEASURES[entry.matched])) > MATCH_TOLERANCE:
+            more = f"{abs(gap):.1%} {'more' if gap > 0 else 'fewer'} {entry.matched.replace('flops', 'FLOPs')}"
+            lines.append(
+                f"{entry.model} has {more} than {first.model} at the {entry.group} size: no width comes closer."
+            )
+    for line in dict.fromkeys(lines):
+        print(line)
+
+
+def _show(chosen: Selection, here: Any, folder: Path) -> None:
     # Slow to import.
-    from uvit.report import comparison, style
     from uvit.report.collect import collect
-    from uvit.report.training_plots import rate_curves
+    from uvit.report.comparison import write_files
 
-    runs, sweeps = collect("compare", chosen, [here])
-    blocks, leads = comparison.blocks_table(runs, baseline=runs.model.iloc[0]), comparison.leads_table(runs)
-    stem = paths.figures_dir(defaults=False) / comparison.file_stem(runs)
-    style.use_style()
-    style.write(stem, blocks)
-    style.write(Path(f"{stem}_leads"), leads)
-    style.write(Path(f"{stem}_rates"), rate_curves(sweeps, comparison.metric_of(runs)), sweeps)
-    print("", blocks, "", leads, "", *blocks.background, "", sep="\n")
-    print(f"These tables, and a plot of the sweeps, are in {paths.shown(stem)}*")
+    stem, blocks, leads = write_files(*collect("compare", chosen, [here]), folder)
+    print("", blocks, *blocks.background, "", leads, "", *blocks.comments, "", sep="\n")
+    print(f"These tables, and a plot of the search, are in {paths.shown(stem)}*")

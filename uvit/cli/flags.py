@@ -1,19 +1,27 @@
-"""The flags of the three scripts. They choose a preset and override its settings, here and nowhere else."""
+"""The flags of the three scripts and `uvit compare`. They choose a preset and override its settings."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from uvit.experiments import presets
 from uvit.experiments.configurations import find_dataset, locate_dataset, segmentation, toy_training, training, transfer
-from uvit.experiments.overrides import NAMES, Settings
 from uvit.experiments.presets import BUDGET_OF, BUDGETS, Budget, BudgetName, Scale
 from uvit.runs.job import External, Job
+from uvit.runs.overrides import NAMES, Settings
 from uvit.runs.workspace import Workspace
 from uvit.system.errors import require, require_within
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Overrides:
+    def settings(self) -> Settings:
+        """Each flag that was given and is named after a field of ModelSpec, Recipe or Augmentation."""
+        flags = {name: value for name, value in asdict(self).items() if name != "arch"}
+        return {name: value for name, value in flags.items() if name in NAMES and value is not False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Overrides):
     budget: BudgetName | None = None
     """A preset of sizes and schedules. Default: the one that the data set belongs to."""
     arch: str = "uvit"
@@ -23,11 +31,6 @@ class Options:
     dataset: str | None = None
     """A known data set, or a folder of your own: its name in the data folder, or its path."""
     seed: int = 0
-
-    def settings(self) -> Settings:
-        """Each flag that was given and is named after a field of ModelSpec, Recipe or Augmentation."""
-        flags = {name: value for name, value in asdict(self).items() if name != "arch"}
-        return {name: value for name, value in flags.items() if name in NAMES and value is not False}
 
     def _dataset_name(self, workspace: Workspace) -> str | None:
         return locate_dataset(self.dataset, workspace)[0] if self.dataset else None
@@ -39,7 +42,7 @@ class Options:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScheduleOptions(Options):
+class ScheduleOptions(Overrides):
     epochs: int | None = None
     """Also stretches the warm-up and the decay."""
     batch_size: int | None = None
@@ -48,25 +51,19 @@ class ScheduleOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainOptions(ScheduleOptions):
+class TrainingOptions(ScheduleOptions):
+    """Those that `pretrain.py` and `uvit compare` share."""
+
     depth: int | None = None
-    """With --heads and --dim, and without --scale: a toy model."""
     heads: int | None = None
-    dim: int | None = None
     patch_size: int | None = None
-    mlp_ratio: float | None = None
-    """The FFN's width over the model's. With --scale, the model is widened to keep its parameter count."""
     qk_norm: bool = False
     """Normalise queries and keys. Text models do, unless --no-qk-norm."""
     no_qk_norm: bool = False
     init: Literal["fan_in"] | None = None
     """Start the blocks' weights at a std of 1/sqrt(fan_in), in place of 0.02."""
-    recipe: Literal["toy", "large", "deit", "demo"] | None = None
-    optimizer: Literal["adamw", "muon"] | None = None
     split_qkv: bool = False
     """Muon orthogonalises W_Q, W_K and W_V apart."""
-    lr: float | None = None
-    """The peak learning rate."""
     min_lr: float | None = None
     """The rate at which the cosine ends."""
     warmup_epochs: float | None = None
@@ -84,18 +81,33 @@ class PretrainOptions(ScheduleOptions):
     """MixUp's alpha. 0 turns it off."""
     cutmix: float | None = None
     """CutMix's alpha. 0 turns it off."""
-    holdout: float | None = None
-    """Hold this share of the training set out and score it, in place of the test set."""
 
     def settings(self) -> Settings:
         for name in ("min_lr", "clip_norm", "mixup", "cutmix"):
             require_within(name, getattr(self, name), 0, 10**6)
-        settings = super().settings() | {"num_heads": self.heads, "embed_dim": self.dim}
+        settings = super().settings() | {"num_heads": self.heads}
         if self.no_qk_norm:
             settings["qk_norm"] = False
         if self.decay_on:
             settings["decay_all"] = self.decay_on == "all"
         return settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainOptions(TrainingOptions, Options):
+    dim: int | None = None
+    """With --depth and --heads, and without --scale: a toy model."""
+    mlp_ratio: float | None = None
+    """The FFN's width over the model's. With --scale, the model is widened to keep its parameter count."""
+    recipe: Literal["toy", "large", "deit", "demo"] | None = None
+    optimizer: Literal["adamw", "muon"] | None = None
+    lr: float | None = None
+    """The peak learning rate."""
+    holdout: float | None = None
+    """Hold this share of the training set out and score it, in place of the test set."""
+
+    def settings(self) -> Settings:
+        return super().settings() | {"embed_dim": self.dim}
 
     def job(self, workspace: Workspace) -> Job:
         if self.recipe and not self.budget:
@@ -116,7 +128,7 @@ class PretrainOptions(ScheduleOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TransferOptions(ScheduleOptions):
+class TransferOptions(ScheduleOptions, Options):
     method: Literal["probe", "finetune"] = "probe"
     weights: str | None = None
     """A run's folder, a weights file or a hub name, in place of the budget's pre-trained model."""

@@ -8,7 +8,6 @@ from typing import Any
 from uvit.cli.launch import Launch, run_here
 from uvit.experiments.committed import jobs_of
 from uvit.experiments.shell import command
-from uvit.models.matching import MATCH_TOLERANCE, mismatch
 from uvit.runs.comparison import Entry
 from uvit.runs.estimates import Stopwatch, flops
 from uvit.runs.job import Job
@@ -59,23 +58,13 @@ class Plan:
         jobs = [each for job in self.known for each in (job, job.training) if each]
         return ", ".join(dict.fromkeys(str(job.dataset) for job in jobs if not self.workspace.has_data(job)))
 
-    def _print_mismatches(self) -> None:
-        """Of a comparison whose models are too narrow for any width to match them closely."""
-        for entry in (compared := self.experiments.get("compare", []))[1:]:
-            first: Any = compared[0]
-            classes, _ = self.workspace.describe(first.job.dataset, first.job.folder)
-            if entry.job.model and abs(gap := mismatch(entry.job.model, first.job.model, classes)) > MATCH_TOLERANCE:
-                more = f"{abs(gap):.1%} {'more' if gap > 0 else 'fewer'}"
-                print(f"{entry.model} has {more} parameters than {first.model}: no width comes closer.")
-
     def _print_total(self) -> None:
-        self._print_mismatches()
         if absent := self._absent():
             counted = "" if self.strict else " Their jobs count as done if any copy has a record."
             print(f"Data sets that are not in {self.workspace.data_dir}: {absent}.{counted}")
         words = [f"{len(self.left)} of {len(self.known)} jobs to run"]
         if self.later:
-            words.append(f"and then {len(self.later)} at the learning rates that the sweeps choose")
+            words.append(f"and then {len(self.later)} that wait for the searches")
         if cost := sum(flops(job, self.workspace) for job in (*self.left, *self.later)):
             words.append(f"{cost:.1e} FLOPs")
         print(", ".join(words) + ".", flush=True)

@@ -11,7 +11,8 @@ from uvit.experiments.presets import BUDGETS
 from uvit.experiments.selection import Selection
 from uvit.runs.comparison import Entry, known_jobs
 from uvit.runs.job import Job
-from uvit.runs.sweep import HOLDOUT
+from uvit.runs.overrides import setting
+from uvit.runs.sweep import trial_job, with_overrides
 from uvit.runs.workspace import Workspace
 
 
@@ -25,7 +26,8 @@ def _belongs(job: Job, entry: Entry) -> bool:
     if not (entry.rates and job.recipe and job.model == entry.job.model):
         return job == entry.job
     is_on_the_grid = math.log2(job.recipe.lr / entry.rates[0]).is_integer()
-    return is_on_the_grid and job in (entry.job.at_rate(job.recipe.lr, holdout) for holdout in (None, HOLDOUT))
+    tuned = {axis.name: setting(job.recipe, axis.name) for axis in entry.axes}
+    return is_on_the_grid and job in (with_overrides(entry.job, tuned), trial_job(entry.job, tuned))
 
 
 def publish(job: Job) -> Job:

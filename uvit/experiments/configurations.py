@@ -8,11 +8,11 @@ from typing import Any, Literal, NamedTuple
 from uvit.data.augment import Augmentation
 from uvit.data.catalogue import locate
 from uvit.experiments import presets
-from uvit.experiments.overrides import Settings, override_recipe, settings_of
 from uvit.experiments.presets import Budget, Preset, Shape
 from uvit.models.matching import match_size
 from uvit.models.spec import ModelSpec
 from uvit.runs.job import External, Job
+from uvit.runs.overrides import Settings, override_recipe, settings_of
 from uvit.runs.sweep import HOLDOUT
 from uvit.runs.workspace import Workspace
 from uvit.system.errors import require, require_choice

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from uvit.data.augment import Augmentation
+from uvit.data.catalogue import BUNDLED
 from uvit.models.registry import UVIT_SHAPES, VIT_SHAPES
 from uvit.training.recipes import RECIPES, TRANSFER_RECIPES, Recipe
 
@@ -197,3 +198,8 @@ BUDGETS = {
 # The budget that a data set brings when none is named. Any other brings "laptop".
 BUDGET_OF: dict[str | None, str] = {None: "demo", "digits": "demo", "shapes": "demo", "sums": "demo"}
 BUDGET_OF |= dict.fromkeys(("cifar10", "cifar100", "svhn", "stl10", "imagenet1k", "places365", "inat2021"), "paper")
+
+
+def default_budget(dataset: str | None) -> str:
+    """Of a comparison."""
+    return "demo" if dataset in BUNDLED else "laptop"

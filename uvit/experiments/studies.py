@@ -7,9 +7,9 @@ from typing import Any
 
 from uvit.experiments.configurations import toy_training
 from uvit.experiments.presets import SCALES
-from uvit.experiments.selection import PAIR, TOY_PAIR, Selection
+from uvit.experiments.selection import OPTIMIZERS, PAIR, TOY_PAIR, Archs, Selection, named
 from uvit.runs.comparison import Entry
-from uvit.system.errors import require
+from uvit.system.errors import require, require_choice
 
 RIVALS = ("vit-ffn2", "vit-ffn1", "xvit", "uvit-after", "vit-gelu")
 # The two readings of appendix B.1 that need runs. Epoch 100 of the second is the third.
@@ -24,7 +24,7 @@ def _settings(chosen: Selection, scales: Sequence[str] = ()) -> Iterator[dict[st
             yield {"dataset": dataset, "scale": size, "epochs": budget.study_epochs}
 
 
-def _compared(chosen: Selection, archs: Sequence[str]) -> Iterator[Entry]:
+def _compared(chosen: Selection, archs: Archs) -> Iterator[Entry]:
     for setting in _settings(chosen):
         yield from chosen.comparison(archs, **setting)
 
@@ -41,7 +41,7 @@ def muon(chosen: Selection) -> Iterator[Entry]:
 
 
 def controls(chosen: Selection) -> Iterator[Entry]:
-    yield from _compared(chosen, (*PAIR, *RIVALS, *chosen.archs))
+    yield from _compared(chosen, named((*PAIR, *RIVALS)) | named(chosen.archs))
     for setting, arch in product(_settings(chosen), PAIR if chosen.budget.name == "paper" else ()):
         job = chosen.job(arch, preset="deit", **chosen.changed(setting))
         yield chosen.entry(arch, setting["scale"], job, "DeiT recipe")
@@ -49,10 +49,20 @@ def controls(chosen: Selection) -> Iterator[Entry]:
 
 def compare(chosen: Selection) -> Iterator[Entry]:
     """With no architectures named, every block that we have measured."""
-    require(len(settings := list(_settings(chosen))) == 1, "A comparison has one data set and one scale")
-    if not chosen.archs:
-        return controls(chosen)
-    return chosen.comparison(chosen.archs, dataset=settings[0]["dataset"], scale=settings[0]["scale"])
+    require(len(chosen.datasets) < 2, "A comparison has one data set")
+    for name in chosen.optimizers:
+        require_choice("optimizer", name, OPTIMIZERS)
+    for optimizer in chosen.optimizers or [""]:
+        changes = chosen.changes | ({"optimizer": optimizer} if optimizer else {})
+        if optimizer == "adamw" and "muon" in chosen.optimizers:
+            changes.pop("split_qkv", None)  # it is meant for Muon's section
+        section = replace(chosen, changes=changes)
+        method = OPTIMIZERS[optimizer] if len(chosen.optimizers) > 1 else ""
+        if not chosen.archs:
+            for entry in controls(section):
+                yield replace(entry, method=", ".join(filter(None, [method, entry.method])))
+        for setting in _settings(chosen) if chosen.archs else ():
+            yield from section.comparison(chosen.archs, method, dataset=setting["dataset"], scale=setting["scale"])
 
 
 def qk_norm(chosen: Selection) -> Iterator[Entry]:

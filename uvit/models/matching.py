@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 
-from uvit.models.spec import ModelSpec, count_parameters
-from uvit.system.errors import UvitError
+from uvit.models.spec import ModelSpec, count_macs, count_parameters
+from uvit.system.errors import UvitError, require_within
 
-Measure = Callable[[ModelSpec, int], int]  # count_parameters or count_macs
+Measure = Callable[[ModelSpec, int], int]
+MEASURES: dict[str, Measure] = {"parameters": count_parameters, "flops": count_macs}
 MATCH_TOLERANCE = 0.05
 SAME_SIZE = 0.01
 LONGEST_GAP = 32  # between two head widths that a block can run
@@ -18,8 +19,8 @@ def mismatch(spec: ModelSpec, reference: ModelSpec, num_classes: int, measure: M
     return measure(spec, num_classes) / measure(reference, num_classes) - 1
 
 
-def is_matched(spec: ModelSpec, reference: ModelSpec, num_classes: int) -> bool:
-    return abs(mismatch(spec, reference, num_classes)) <= MATCH_TOLERANCE
+def is_matched(spec: ModelSpec, reference: ModelSpec, num_classes: int, measure: Measure = count_parameters) -> bool:
+    return abs(mismatch(spec, reference, num_classes, measure)) <= MATCH_TOLERANCE
 
 
 @cache
@@ -55,6 +56,16 @@ def nearest_width(spec: ModelSpec, reference: ModelSpec, num_classes: int, measu
         if not other or abs(size(other) - target) >= abs(size(best) - target):
             return at(best)
         best = other
+
+
+def reshaped(spec: ModelSpec, depth: int | None, heads: int | None, num_classes: int) -> ModelSpec:
+    """`spec` with another depth or number of heads, and as near to its own width as those heads allow."""
+    spec = spec if depth is None else replace(spec, depth=depth)
+    if heads is None or heads == spec.num_heads:
+        return spec
+    require_within("The number of heads", heads, 1, spec.embed_dim)
+    guess = replace(spec, num_heads=heads, embed_dim=heads * round(spec.embed_dim / heads))
+    return nearest_width(guess, spec, num_classes, count_parameters)
 
 
 def match_size(

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from uvit.system import paths
 from uvit.system.errors import UvitError, require
-from uvit.system.paths import SOURCES
 
 # Records name these by version.
 LIBRARIES = ("uvit", "timm", "torch", "torchvision", "__main__", *sys.stdlib_module_names)
@@ -55,10 +55,19 @@ def parse_name(arch: str) -> BlockName:
     return BlockName(named[1], named[2], arguments)
 
 
+def cells_folder() -> Path:
+    """Holds the modules that were made of classes in a notebook's cells."""
+    return paths.cache_dir().absolute() / "blocks"
+
+
+def _our_folders() -> list[str]:
+    return [str(paths.SOURCES), str(cells_folder())]  # the first holds notebooks/blocks
+
+
 def _file(module: str) -> Path | None:
     """Where a module's source lies, found without running any of it."""
     top, *rest = module.split(".")
-    folders = [os.getcwd(), *sys.path, str(SOURCES)]  # the last holds notebooks/blocks
+    folders = [os.getcwd(), *sys.path, *_our_folders()]
     spec = PathFinder.find_spec(top, folders) or (None if top in sys.modules else find_spec(top))
     for part in rest:
         spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
@@ -117,7 +126,7 @@ def _import_afresh(module: str, files: dict[str, Path]) -> object:
             with suppress(OSError):  # bytecode outlives an edit that keeps the file's size and second
                 os.unlink(cache_from_source(path))
     # They stay, for what the block imports later.
-    sys.path += [folder for folder in (os.getcwd(), str(SOURCES)) if folder not in sys.path]
+    sys.path += [folder for folder in (os.getcwd(), *_our_folders()) if folder not in sys.path]
     sys.path.insert(0, os.getcwd())
     try:
         return importlib.import_module(module)

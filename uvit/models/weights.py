@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save
 from timm.models import is_model, model_entrypoint
 
 from uvit.models.architectures import ARCHITECTURES, require_trusted
+from uvit.models.cell_blocks import Block, name_of
 from uvit.models.registry import ANY_SHAPE
 from uvit.models.spec import ModelSpec
 from uvit.models.transformers_format import timm_config, timm_tensors
@@ -107,11 +108,11 @@ def embedded_config(file: Path) -> dict[str, Any]:
         raise UvitError(f"Could not load the model in {file}: {error}") from error
 
 
-def load_model(source: str | Path, arch: str | None = None) -> Any:
+def load_model(source: str | Path, arch: Block | None = None) -> Any:
     """Load a run's folder, a weights file, one of `SHORT_NAMES` or a hub's ViT: strictly, and in evaluation mode.
 
     The model's `pretrained_cfg` holds its preprocessing and class names. No code is imported on a file's word: a
-    model made of your own block loads only if you name the block, as in `arch="my_module:Block"`.
+    model made of your own block loads only if you name the block, as in `arch="my_module:Block"`, or give its class.
     """
     file = find_file(source)
     if str(source) in SHORT_NAMES and not Path(source).exists():
@@ -122,7 +123,7 @@ def load_model(source: str | Path, arch: str | None = None) -> Any:
         if config.get("model_type") == "vit":
             preprocessor = json.loads(find_file(source, "preprocessor_config.json").read_bytes())
             config, tensors = timm_config(config, preprocessor), timm_tensors(tensors)
-        model = _build(config, arch)
+        model = _build(config, name_of(arch) if arch else None)
         model.load_state_dict(tensors)
         model.architecture, model.model_args = config.get("architecture"), config.get("model_args", {})
         model._model_args = dict(model.model_args)  # where timm's save_for_hf looks for the shape

@@ -1,6 +1,7 @@
 """An experiment as a DataFrame: the rows of `uvit.records()` with their labels, and a row for each missing run."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import pandas as pd
@@ -13,7 +14,7 @@ from uvit.runs.comparison import Entry
 from uvit.runs.frame import METRICS, as_frame, rows_of, setting_columns, settings
 from uvit.runs.job import Job, describe
 from uvit.runs.records import Copies, Facts, Record, read_record
-from uvit.runs.sweep import is_at_edge, select, sweep_of, trial
+from uvit.runs.sweep import Search, learning_rates, trial_job, with_overrides
 from uvit.system import paths
 
 Row = dict[str, Any]
@@ -22,6 +23,7 @@ LABELS = ("experiment", "data", "method", "scale", "model", "shape", "classes", 
 # "pending" while that is unfinished, the title of another data set whose sweep chose it, or empty if none is planned.
 DEFAULTS = {"stage": "final", "status": "not run", "failed": False, "planned": True, "rate_from": ""}
 DEFAULTS |= {"validation": float("nan"), "about": "", "tiny": False, "other_copies": ()}
+DEFAULTS |= {"tuned": (), "trials": 0, "matched": "parameters", "changes": ()}  # of a comparison
 
 
 def reported(table: str) -> pd.DataFrame:
@@ -49,13 +51,21 @@ def collect(experiment: str, chosen: Selection, named: Iterable[Facts] = ()) -> 
     Each data set is shown on one copy: the one among `named`, or else the one with the most finished runs.
     """
     found = sorted(map(read_record, chosen.workspace.results.paths()), key=lambda record: record.run["finished"])
-    alike: dict[frozenset, list[Row]] = {}
-    for record, row in zip(found, rows_of(found), strict=True):
-        alike.setdefault(_but_for_seed_and_rate(record.job), []).append(row | {"record": record})
+    recorded = [row | {"record": record} for record, row in zip(found, rows_of(found), strict=True)]
+
+    @cache
+    def alike(also_tuned: tuple[str, ...]) -> dict[frozenset, list[Row]]:
+        groups: dict[frozenset, list[Row]] = {}
+        for row in recorded:
+            groups.setdefault(_fixed_settings(row["record"].job, also_tuned), []).append(row)
+        return groups
+
     by_dataset: dict[str, list[tuple[Entry, list[Row]]]] = {}
     for entry in entries(experiment, chosen):
         dataset = entry.job.dataset or getattr(entry.job.parent, "dataset", "")
-        by_dataset.setdefault(dataset, []).append((entry, alike.get(_but_for_seed_and_rate(describe(entry.job)), [])))
+        tuned = tuple(axis.name for axis in entry.also_tuned)
+        rows = alike(tuned).get(_fixed_settings(describe(entry.job), tuned), [])
+        by_dataset.setdefault(dataset, []).append((entry, rows))
     wanted = {facts["name"]: facts for facts in named}
     shared = {"experiment": experiment, "budget": chosen.budget.name}
     rows = [
@@ -69,10 +79,9 @@ def collect(experiment: str, chosen: Selection, named: Iterable[Facts] = ()) -> 
     return frame[frame.stage == "final"], frame[frame.stage == "sweep"]
 
 
-def _but_for_seed_and_rate(job: dict[str, Any]) -> frozenset:
-    return frozenset(
-        each for each in settings(job).items() if each[0] not in ("seed", "pretrain_seed", "lr", "holdout")
-    )
+def _fixed_settings(job: dict[str, Any], also_tuned: tuple[str, ...]) -> frozenset:
+    varying = ("seed", "pretrain_seed", "lr", "holdout", *also_tuned)
+    return frozenset(each for each in settings(job).items() if each[0] not in varying)
 
 
 def _on_one_copy(
@@ -80,7 +89,7 @@ def _on_one_copy(
 ) -> list[Row]:
     def runs_on(copy: Copies | None) -> list[Row]:
         return [
-            DEFAULTS | run | {"method": entry.method, "scale": entry.group, "model": entry.model}
+            DEFAULTS | run | _labels(entry)
             for entry, rows in listed
             for run in _runs(entry, [row for row in rows if copy and row["record"].is_on(*copy)], more_seeds)
         ]
@@ -104,22 +113,31 @@ def _on_one_copy(
     return [run | columns.get(run["stage"], {}) | shared for run in runs]
 
 
+def _labels(entry: Entry) -> Row:
+    row = {"method": entry.method, "scale": entry.group, "model": entry.model}
+    return row | {"tuned": tuple(axis.name for axis in entry.axes), "matched": entry.matched, "changes": entry.changes}
+
+
 def _runs(entry: Entry, recorded: list[Row], more_seeds: bool) -> Iterator[Row]:
-    """An entry's sweep and seeds. `recorded` differ from its job only in seed and rate; the first repeat counts."""
+    """An entry's trials and seeds. `recorded` differ only in the seed and what is tuned; the first repeat counts."""
     by_id = {row["id"]: row for row in reversed(recorded)}
     job = entry.job
     choice: Row = {}
     if entry.rates:
-        scores = sweep_of(job, entry.rates, lambda tried: by_id.get(tried.id, {}).get("record"))
-        for rate in sorted({*scores, *(row["lr"] for row in recorded)}):
-            if (tried := trial(job, rate)).id in by_id or rate in scores:
-                yield _row(tried, by_id) | {"stage": "sweep"}
-        if best := select(scores):
-            job = job.at_rate(best)
-            choice = {"rate_from": "edge" if is_at_edge(scores) else "sweep", "validation": scores[best]}
+        search = entry.search(lambda tried: by_id.get(tried.id, {}).get("record"))
+        trials = {trial_job(job, trial).id: trial for trial in search.trials}
+        if not entry.trials:  # an open-ended sweep's curve also shows any other rate on record
+            others = {trial_job(job, {"lr": row["lr"]}).id: {"lr": row["lr"]} for row in recorded}
+            trials = {name: trial for name, trial in others.items() if name in by_id} | trials
+        for trial in sorted(trials.values(), key=lambda trial: list(trial.values())):
+            yield _row(trial_job(job, trial), by_id) | trial | {"stage": "sweep"}
+        choice = {"trials": sum(search.score(trial) is not None for trial in search.trials)}
+        if best := search.best:
+            job = with_overrides(job, best)
+            choice |= best | {"rate_from": "edge" if search.is_at_edge else "sweep", "validation": search.score(best)}
         else:
             by_id = {}
-            choice = {"rate_from": "pending", "lr": None}
+            choice |= {"rate_from": "pending"} | {axis.name: None for axis in entry.axes}
     seeds = {row["seed"] for row in by_id.values() if more_seeds and entry.seeds}
     for seed in sorted({*entry.seeds, *seeds}):
         if (final := job.with_seed(seed)).id in by_id or seed in entry.seeds:
@@ -130,7 +148,8 @@ def _row(job: Job, by_id: dict[str, Row]) -> Row:
     row = by_id.get(job.id) or setting_columns(describe(job)) | {"id": job.id, "record": None}
     if record := row["record"]:
         classes = (record.copies.pretraining or record.data).get("classes")
-        if is_at_edge({tried["lr"]: tried["top1"] or 0 for tried in record.details.get("search", ())}):
+        scores = {tried["lr"]: tried["top1"] or 0 for tried in record.details.get("search", ())}
+        if scores and Search([learning_rates(list(scores), False)], lambda trial: scores[trial["lr"]]).is_at_edge:
             row = row | {"rate_from": "edge"}
     else:
         classes = getattr(CATALOGUE.get(str((job.training or job).dataset)), "classes", None)

@@ -39,7 +39,7 @@ class Table:
     background: list[str] = field(default_factory=list)  # notes for the LaTeX file alone: a notebook says them once
     in_every_row: dict[str, str] = field(default_factory=dict)  # columns for the CSV file alone, which has no notes
 
-    def _text(self, separators: bool = True) -> pd.DataFrame:
+    def text(self, separators: bool = True) -> pd.DataFrame:
         def cell(value: Any, style: str) -> str:
             return value if isinstance(value, str) else "" if pd.isna(value) else format(value, style)
 
@@ -49,7 +49,7 @@ class Table:
 
     def _for_reading(self) -> pd.DataFrame:
         """The first column names each block of rows once."""
-        text = self._text()
+        text = self.text()
         text.iloc[:, 0] = text.iloc[:, 0].where(text.iloc[:, 0] != text.iloc[:, 0].shift(), "")
         return text
 
@@ -72,7 +72,7 @@ class Table:
 
     def csv(self) -> str:
         """Text that a spreadsheet would run as a formula gains an apostrophe."""
-        text = self._text(separators=False).assign(**self.in_every_row)
+        text = self.text(separators=False).assign(**self.in_every_row)
         for name in text.columns.difference(list(self.formats)):
             text[name] = text[name].str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
         return text.to_csv(index=False, lineterminator="\n")

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -11,7 +11,8 @@ from IPython import get_ipython
 from uvit.data.catalogue import CATALOGUE, locate
 from uvit.data.masks import MASK_SETS
 from uvit.experiments.presets import BUDGETS, SCALES
-from uvit.experiments.selection import Selection
+from uvit.experiments.selection import OPTIMIZERS, Selection, named
+from uvit.models.cell_blocks import name_of
 from uvit.runs.frame import records
 from uvit.runs.records import Facts, read_record
 from uvit.runs.workspace import Workspace
@@ -34,6 +35,7 @@ KNOWN = (
         "images",
     ),
     *("archs", "variants", "epochs", "img_size", "batch_size", "optimizer", "qk_norm"),
+    *("tune", "trials", "match", "depth", "heads"),
 )
 INJECTED = "# Parameters\n"  # how papermill begins its cell
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -71,6 +73,33 @@ def numbers(name: str, value: Any) -> tuple[int, ...]:
     if not all(word.isdecimal() for word in words):
         raise UvitError(f"{name} is {value!r}; the valid values are whole numbers, such as 1 or 1,2")
     return tuple(dict.fromkeys(map(int, words)))
+
+
+def architectures(value: Any) -> dict[str, str]:
+    """By their names in tables: from a dict, or a list or text as `names` takes it. A block may be given as a class."""
+    if isinstance(value, Mapping):
+        return {str(name): name_of(block) for name, block in value.items()}
+    if isinstance(value, str):
+        words: list[str] = []
+        for part in re.sub(r"^[\[(](.*)[\])]$", r"\1", value.strip()).split(","):
+            is_an_argument = words and words[-1].count("(") > words[-1].count(")")
+            words.append(f"{words.pop()},{part}" if is_an_argument else part)
+        value = [word.strip().strip("'\"") for word in words if word.strip()]
+    blocks = value if isinstance(value, list | tuple) else [value] * (value is not None)
+    return named([each if isinstance(each, str) else _with_its_name(name_of(each)) for each in blocks])
+
+
+def _with_its_name(arch: str) -> str:
+    return f"{arch.partition(':')[2]}={arch}"
+
+
+def tuned(value: Any) -> tuple[str, ...]:
+    """As `--tune` takes it: from a dict of each setting's values, a list, or text such as "lr,dropout=0,0.1"."""
+    if isinstance(value, Mapping):
+        return tuple(
+            name if values is None else f"{name}={','.join(names(list(values)))}" for name, values in value.items()
+        )
+    return names(re.split(r"[,\s]+(?=[a-z])", value.strip()) if isinstance(value, str) else value)
 
 
 def flag(name: str, value: Any) -> bool:
@@ -125,15 +154,22 @@ def selection(given: dict[str, Any]) -> Selection:
     require(
         trains(given) or not results_dir or workspace.results.root.is_dir(), f"results_dir {results_dir} is no folder"
     )
-    changes: dict[str, Any] = {
-        name: value for name in ("epochs", "img_size", "batch_size") for value in numbers(name, given.get(name))
+    whole = {
+        "epochs": "epochs",
+        "img_size": "img_size",
+        "batch_size": "batch_size",
+        "depth": "depth",
+        "heads": "num_heads",
     }
-    if optimizer := given.get("optimizer"):
-        require_choice("optimizer", optimizer, ("adamw", "muon"))
-        changes["optimizer"] = optimizer
+    changes: dict[str, Any] = {whole[name]: value for name in whole for value in numbers(name, given.get(name))}
+    optimizers = names(given.get("optimizer"))
+    for optimizer in optimizers:
+        require_choice("optimizer", optimizer, OPTIMIZERS)
     if flag("qk_norm", given.get("qk_norm") or False):
         changes["qk_norm"] = True
     datasets = _datasets(given.get("datasets", given.get("dataset")), workspace)
     seeds = numbers("seeds", given.get("seeds"))
-    archs = names(given.get("archs", given.get("variants")))
-    return Selection(BUDGETS[budget], workspace, scales, datasets, seeds, archs, changes)
+    archs = architectures(given.get("archs", given.get("variants")))
+    search: dict[str, Any] = {"tune": tuned(given.get("tune")), "match": given.get("match") or "parameters"}
+    search["trials"] = next(iter(numbers("trials", given.get("trials"))), None)
+    return Selection(BUDGETS[budget], workspace, scales, datasets, seeds, archs, changes, optimizers, **search)

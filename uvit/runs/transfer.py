@@ -14,7 +14,8 @@ from uvit.data.splits import Data, Split
 from uvit.models.dropout import set_dropout
 from uvit.models.registry import create_model
 from uvit.models.weights import WEIGHTS_FILE, save_transferred
-from uvit.runs.sweep import is_at_edge, select, sweep, validation_score
+from uvit.runs.overrides import override_recipe
+from uvit.runs.sweep import Search, Trial, learning_rates, validation_score
 from uvit.runs.train import classifiers, fit, preprocessing, restore_class_order
 from uvit.system.errors import require
 from uvit.system.storage import file_hash
@@ -110,24 +111,24 @@ def transfer(
     method = (_Probe if job.kind == "probe" else _FineTuning)(job, backbone, data, data.held_out(job.holdout), machine)
     stages: dict[str, dict[str, Any]] = {}
 
-    def attempt(stage: str, task: Task, rate: float) -> torch.nn.Module:
+    def attempt(stage: str, task: Task, trial: Trial) -> torch.nn.Module:
         torch.manual_seed(job.seed)
-        trainer = Trainer(method.new_model(), task, replace(job.recipe, lr=rate), job.seed, machine)
+        trainer = Trainer(method.new_model(), task, override_recipe(job.recipe, trial), job.seed, machine)
         stages[stage] = fit(f"{job.id}-{stage}", trainer, replace(checkpoints, folder=checkpoints.folder / stage))
         return trainer.model
 
-    def score(rate: float) -> float:
-        attempt(stage := f"lr{rate:g}", method.validation, rate)
+    def score(trial: Trial) -> float:
+        attempt(stage := f"lr{trial['lr']:g}", method.validation, trial)
         return validation_score(stages[stage]["metrics"])
 
-    grid = job.rates if len(job.rates) > 1 else ()
-    scores = sweep(grid, score, bool(job.extend))
-    best = select(scores) or job.rates[0]
+    search = Search([learning_rates(job.rates, bool(job.extend))], score) if len(job.rates) > 1 else None
+    best = (search and search.best) or {"lr": job.rates[0]}
     trained = attempt("final", method.final, best)
     found = stages["final"]
-    found["metrics"].update(lr=best, lr_at_edge=is_at_edge(scores))
+    found["metrics"].update(best, lr_at_edge=bool(search and search.is_at_edge))
     runs = {stage: each["run"] for stage, each in stages.items()}
-    found["details"]["search"] = [{"lr": rate, "top1": score} for rate, score in sorted(scores.items())]
+    scored: list[Any] = [trial | {"top1": search.score(trial)} for trial in search.trials] if search else []
+    found["details"]["search"] = sorted(scored, key=lambda trial: trial["lr"])
     found["run"] = found["run"] | {
         "seconds": round(sum(run["seconds"] for run in runs.values()), 1),
         "launches": [{"stage": stage, **launch} for stage, run in runs.items() for launch in run["launches"]],

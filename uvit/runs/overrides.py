@@ -38,3 +38,8 @@ def override_recipe(recipe: Recipe, settings: Settings) -> Recipe:
         given["clip_norm"] = None
     augmentation = given.pop("augmentation", recipe.augmentation)
     return replace(recipe, **given, augmentation=replace(augmentation, **settings_of(Augmentation, settings)))
+
+
+def setting(recipe: Recipe, name: str) -> Any:
+    """The value of a setting of the recipe or of its augmentation; 0 for one that is off."""
+    return getattr(recipe if hasattr(recipe, name) else recipe.augmentation, name) or 0
