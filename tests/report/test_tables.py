@@ -190,10 +190,11 @@ def test_a_figure_keeps_its_files_until_its_pixels_change(tmp_path):
         figure.subplots().plot([0, 1, height])
         return write(tmp_path / "figure", figure)["png"]
 
-    Image.open(io.BytesIO(first := saved(2))).save(path := tmp_path / "figure.png", compress_level=1)
+    rounded = Image.open(io.BytesIO(first := saved(2))).point(lambda level: max(level - 2, 0))
+    rounded.save(path := tmp_path / "figure.png", compress_level=1)
     repacked = path.read_bytes()
     assert saved(2) == path.read_bytes() == repacked != first
-    assert saved(3) == path.read_bytes() != repacked
+    assert saved(2.02) == path.read_bytes() != repacked
     path.write_bytes(first[:200])
     assert saved(2) == path.read_bytes() == first
 

@@ -21,6 +21,7 @@ COLOURS = {"ViT": "#0072B2", "uViT": "#D55E00", "xViT": "#009E73"}
 OTHERS = ("#000000", "#CC79A7", "#E69F00", "#56B4E9", "#999999")
 MARKERS = {"ViT": "s", "uViT": "o", "xViT": "^"}
 TEXT_WIDTH = 7.0  # inches
+ROUNDING = 4  # of a colour's 255 levels
 # Without a date or a version, so that the same records give the same bytes.
 METADATA = {"pdf": {"CreationDate": None, "Creator": None, "Producer": None}, "png": {"Software": None}}
 
@@ -69,13 +70,14 @@ def _finish(figure: Figure, runs: pd.DataFrame | None) -> None:
         figure.supxlabel(plain(footer), x=0.01, ha="left", fontsize=6.5, color="0.3")
 
 
-def _pixels(png: bytes) -> tuple[tuple[int, int], bytes]:
-    image = Image.open(io.BytesIO(png))
-    return image.size, image.convert("RGBA").tobytes()
+def _look_the_same(*pngs: bytes) -> bool:
+    """Builds of Pillow compress one picture to different bytes, and CPUs round a resized photograph differently."""
+    first, second = (np.asarray(Image.open(io.BytesIO(png)).convert("RGB"), np.int16) for png in pngs)
+    return first.shape == second.shape and bool(np.abs(first - second).max() <= ROUNDING)
 
 
 def write(path: Path, item: Table | Figure, runs: pd.DataFrame | None = None) -> dict[str, bytes]:
-    """A table as LaTeX and CSV, or a figure as PDF and PNG. A figure whose pixels are unchanged keeps its files."""
+    """A table as LaTeX and CSV, or a figure as PDF and PNG. A figure that looks the same keeps its files."""
     if isinstance(item, Table):
         files = {"tex": item.latex().encode(), "csv": item.csv().encode()}
     else:
@@ -84,10 +86,9 @@ def write(path: Path, item: Table | Figure, runs: pd.DataFrame | None = None) ->
         for kind, metadata in METADATA.items():
             item.savefig(file := io.BytesIO(), format=kind, dpi=170, metadata=metadata)
             files[kind] = file.getvalue()
-        # Builds of Pillow compress one picture to different bytes, which would show as a change in git.
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # absent or damaged
             there = {kind: path.with_name(f"{path.name}.{kind}").read_bytes() for kind in files}
-            if _pixels(there["png"]) == _pixels(files["png"]):
+            if _look_the_same(there["png"], files["png"]):
                 return there
     for kind, content in files.items():
         write_atomically(path.with_name(f"{path.name}.{kind}"), content)
