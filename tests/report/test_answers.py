@@ -54,7 +54,7 @@ def test_masks():
     assert says("table3", "uViT scores a little above ViT", "beats both", "neither beats calling every pixel")
     assert leads("table3_laptop").lead.between(0, 0.1).all()
     best = table("table3_laptop").pivot_table("mIoU", "Data", "Model", "max")
-    assert len(best) == 2 and (best["Centred blob"] > best[["ViT", "uViT"]].max(axis=1)).all()
+    assert len(best) == 2 and (best["Centred blob"] > best[["ViT", "uViT", "Public ViT-B/16"]].max(axis=1)).all()
     assert best.loc["ECSSD†", ["ViT", "uViT", "All background"]].idxmax() == "All background"
 
 
