@@ -18,6 +18,16 @@ from uvit.training.machine import Machine, Runtime
 UNKNOWN_BLOCK = "timm.models.vision_transformer:ResPostBlock"
 
 
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """As `uvit run` trains, and as attention through numpy needs."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def outputs_and_gradients(model, images):
     logits = model(images)
     return logits, torch.autograd.grad(logits.square().sum(), list(model.parameters()))
@@ -63,6 +73,55 @@ def test_attention_is_torchs(options):
     torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), parts) for each in (ours, theirs)))
 
 
+@pytest.mark.parametrize(
+    ("shapes", "threads", "through_numpy"),
+    [
+        ([(2, 3, 17, 10)] * 3, 1, True),
+        ([(2, 3, 1, 4), (2, 3, 5, 4), (2, 3, 5, 7)], 1, True),
+        ([(1, 1, 1, 1)] * 3, 1, True),
+        ([(2, 3, 17, 10)] * 3, 2, False),
+        ([(1, 2, 130, 16)] * 3, 1, False),
+        ([(2, 3, 5, 4), (1, 1, 5, 4), (1, 1, 5, 4)], 1, False),
+        ([(2, 5, 4)] * 3, 1, False),
+    ],
+)
+@pytest.mark.parametrize("spread", [1, 100])
+def test_attention_of_any_shape_and_sharpness_is_torchs(shapes, threads, through_numpy, spread):
+    torch.set_num_threads(threads)
+    parts = [(spread * torch.randn(shape)).double().requires_grad_() for shape in shapes]
+    ours, theirs = (each(*parts) for each in (cpu.attention, F.scaled_dot_product_attention))
+    assert (ours.grad_fn.name() == "ShortAttentionBackward") == through_numpy
+    torch.testing.assert_close(ours, theirs)
+    for gradient in (torch.randn_like(ours), torch.ones(()).double().expand_as(ours)):
+        found = (torch.autograd.grad(each, parts, gradient, retain_graph=True) for each in (ours, theirs))
+        torch.testing.assert_close(*found)
+
+
+@pytest.mark.filterwarnings("error")
+def test_attention_that_overflows_is_not_finite_and_warns_of_nothing():
+    x = torch.full((1, 1, 3, 2), 1e30, requires_grad=True)
+    assert torch.autograd.grad(cpu.attention(x, x, x).sum(), x)[0].isnan().all()
+
+
+@pytest.mark.parametrize("dim", [0, -2])
+def test_unbind_is_torchs_even_with_a_part_unused(dim):
+    whole = torch.randn(2, 5, 3, 4, requires_grad=True).permute(2, 0, 3, 1)
+    ours, theirs = cpu.unbind(whole, dim), whole.unbind(dim)
+    torch.testing.assert_close(ours, theirs)
+    gradients = [torch.autograd.grad((parts[0] * parts[2].sin()).sum(), whole)[0] for parts in (ours, theirs)]
+    torch.testing.assert_close(*gradients)
+    assert gradients[0].stride() == whole.stride()
+
+
+def test_a_block_may_use_torch_func():
+    def loss(x, attention, unbind):
+        return attention(*unbind(x)).square().sum()
+
+    x, gradient = torch.randn(3, 2, 2, 5, 4), torch.func.grad(loss)
+    plain = gradient(x, F.scaled_dot_product_attention, torch.unbind)
+    torch.testing.assert_close(gradient(x, cpu.attention, cpu.unbind), plain)
+
+
 def test_cheap_dropout_is_dropout():
     layer, x = partial(cpu.dropout, p=0.1), torch.ones(1000, 1001, requires_grad=True)
     torch.manual_seed(3)
@@ -89,6 +148,7 @@ def test_dropout_spares_attention_weights_and_hidden_units():
 @pytest.mark.parametrize("flags", [{"arch": "uvit"}, {"arch": "vit"}, {"arch": "vit", "qkv_bias": False}])
 def test_onednn_gives_the_plain_outputs_and_gradients(monkeypatch, flags):
     monkeypatch.setattr(cpu, "prefers_onednn", lambda name: True)
+    monkeypatch.setattr(cpu, "FEWEST_ONEDNN_PRODUCTS", 1)
     plain, images = uvit.create_model(**flags, depth=3, num_heads=2, embed_dim=24), torch.randn(5, 3, 32, 32)
     fast = fast_model(copy.deepcopy(plain), Machine(Runtime()))
     torch.testing.assert_close(*(outputs_and_gradients(model, images) for model in (plain, fast)))

@@ -1,4 +1,4 @@
-"""Quicker ways for a CPU to compute what torch's dropout, linear layers and attention compute."""
+"""Quicker ways for a CPU to compute what some of torch's functions compute."""
 
 from typing import Any
 
@@ -7,32 +7,44 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uvit.training.cpu_attention import ShortAttention
+
 LEVELS = 2**16
-MOST_TOKENS = 40  # beyond this, torch's fused attention is the quicker
+FEWEST_ONEDNN_PRODUCTS = 2_000_000  # below this, setting oneDNN up takes longer than it saves
+# Beyond these sizes of a head, torch's fused attention is the quicker.
+MOST_NUMPY_PRODUCTS = 2**18  # queries × keys × width
+MOST_TOKENS = 40  # for attention written out in torch
 
 
-@torch.library.custom_op("uvit::kept_units", mutates_args=())
-def _kept_units(seed: Tensor, count: int, dropped: int) -> Tensor:
-    """Ones and zeros. As an operator it survives torch.compile, whose own random numbers are slow on a CPU."""
+def _is_eager() -> bool:
+    """Whether a function is simply run: not compiled, autocast or transformed by torch.func."""
+    is_transformed = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return not (is_transformed or torch.is_autocast_enabled("cpu"))
+
+
+def _dropout_factors(seed: Tensor, count: int, dropped: int) -> Tensor:
+    """0 for a dropped unit, and for the others what keeps the mean."""
     bits = np.random.SFC64(int(seed)).random_raw(count // 4 + 1).view(np.uint16)[:count]
-    return torch.from_numpy((bits >= dropped).view(np.uint8))
+    return torch.from_numpy((bits >= dropped).view(np.uint8) * np.float32(LEVELS / (LEVELS - dropped)))
 
 
-_kept_units.register_fake(lambda seed, count, dropped: seed.new_empty(count, dtype=torch.uint8))
+# As an operator it survives torch.compile, whose own random numbers are slow on a CPU.
+_dropout_operator = torch.library.custom_op("uvit::dropout_factors", _dropout_factors, mutates_args=())
+_dropout_operator.register_fake(lambda seed, count, dropped: seed.new_empty(count, dtype=torch.float32))
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """From 16 random bits a unit, so the rate is rounded to a multiple of 1/65536."""
     if inplace or not training or not 0 < p < 1:
         return F.dropout(input, p, training, inplace)
-    dropped = min(round(p * LEVELS), LEVELS - 1)
+    draw = _dropout_operator if torch.compiler.is_compiling() else _dropout_factors
     # Seeding from torch's generator keeps manual_seed and gradient checkpointing in force.
-    kept = _kept_units(torch.randint(2**62, ()), input.numel(), dropped)
-    return input * kept.to(input.dtype).mul_(LEVELS / (LEVELS - dropped)).view(input.shape)
+    factors = draw(torch.randint(2**62, ()), input.numel(), min(round(p * LEVELS), LEVELS - 1))
+    return input * factors.to(input.dtype).view_as(input)
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -42,17 +54,20 @@ class _OneDnnLinear(torch.autograd.Function):
         return _product(x, weight.contiguous(), bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight = ctx.saved_tensors
         rows = gradient.flatten(0, -2).contiguous()
         inputs = x.flatten(0, -2).contiguous()
         of_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
-        return _product(rows, weight.T).view(x.shape), _product(inputs.T, rows.T).T, of_bias
+        # The first factor is transposed by a copy, so it should be the narrower one.
+        of_weight = _product(inputs.T, rows.T).T if inputs.shape[1] < rows.shape[1] else _product(rows.T, inputs.T)
+        of_x = _product(rows, weight.T).view(x.shape) if ctx.needs_input_grad[0] else None
+        return of_x, of_weight, of_bias
 
 
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    plain_fp32 = input.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if plain_fp32 and not torch.compiler.is_compiling() and input.ndim >= weight.ndim == 2 and input.numel():
+    is_plain = input.dtype == weight.dtype == torch.float32 and input.ndim >= weight.ndim == 2 and _is_eager()
+    if is_plain and input.numel() * weight.shape[0] >= FEWEST_ONEDNN_PRODUCTS:
         return _OneDnnLinear.apply(input, weight, bias)
     return F.linear(input, weight, bias)
 
@@ -73,11 +88,50 @@ def attention(
     **others: Any,
 ) -> Tensor:
     """Two products and a softmax, for a short sequence that needs nothing more."""
-    if attn_mask is not None or dropout_p or is_causal or others or key.shape[-2] > MOST_TOKENS:
-        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **others)
-    return (query * query.shape[-1] ** -0.5 @ key.mT).softmax(-1) @ value
+    if attn_mask is None and not (dropout_p or is_causal or others):
+        if _suits_numpy(query, key, value):
+            return ShortAttention.apply(query, key, value)
+        if key.shape[-2] <= MOST_TOKENS:
+            return (query * query.shape[-1] ** -0.5 @ key.mT).softmax(-1) @ value
+    return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **others)
+
+
+def _suits_numpy(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    return (
+        _is_eager()
+        and torch.get_num_threads() == 1  # numpy's small products would use only one
+        and query.dtype == key.dtype == value.dtype in (torch.float32, torch.float64)
+        and query.ndim == key.ndim == value.ndim == 4
+        and query.shape[:2] == key.shape[:2] == value.shape[:2]
+        and 0 < query.shape[2] * key.shape[2] * key.shape[3] <= MOST_NUMPY_PRODUCTS
+    )
+
+
+def gelu(input: Tensor, **options: Any) -> Tensor:
+    """torch's quick kernel takes only contiguous tensors, and AttenFeed's values are a slice."""
+    return F.gelu(input.contiguous(), **options)
+
+
+class _Unbind(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, dim: int) -> tuple[Tensor, ...]:
+        ctx.dim, ctx.shape = dim, whole.shape
+        ctx.order = sorted(range(whole.ndim), key=whole.stride, reverse=True)
+        return whole.unbind(dim)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        whole = torch.empty_permuted(ctx.shape, ctx.order, dtype=gradients[0].dtype)
+        for index, gradient in enumerate(gradients):
+            whole.select(ctx.dim, index).copy_(gradient)
+        return whole, None
+
+
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """timm parts q, k and v so. Gathering their gradients in the input's layout saves reordering them twice."""
+    return _Unbind.apply(input, dim) if input.requires_grad and _is_eager() else input.unbind(dim)
 
 
 def kernels(cpu_name: str) -> dict[Any, Any]:
-    chosen = {F.dropout: dropout, F.scaled_dot_product_attention: attention}
+    chosen = {F.dropout: dropout, F.scaled_dot_product_attention: attention, F.gelu: gelu, Tensor.unbind: unbind}
     return chosen | {F.linear: onednn_linear} if prefers_onednn(cpu_name) else chosen
