@@ -48,6 +48,12 @@ def _sharpen(images: Tensor, strength: float) -> Tensor:
     return result.to(torch.uint8)
 
 
+def _solarize(images: Tensor, strength: float) -> Tensor:
+    """torchvision's solarize, without torch.where, which is slow on a CPU's bytes."""
+    is_bright = images >= math.ceil(255 * (1 - abs(strength)))
+    return images ^ is_bright.view(torch.uint8) * 255
+
+
 # torchvision's RandAugment, in its order, for square uint8 images. The strength is ± magnitude / 30.
 MOVES: dict[str, Callable[[Tensor, float], Tensor]] = {
     "ShearX": lambda image, strength: _affine(image, shear=(0.3 * strength, 0)),
@@ -64,7 +70,7 @@ OPERATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "Contrast": lambda image, strength: TF.adjust_contrast(image, 1 + 0.9 * strength),
     "Sharpness": _sharpen,
     "Posterize": lambda image, strength: TF.posterize(image, round(8 - 4 * abs(strength))),
-    "Solarize": lambda image, strength: TF.solarize(image, 255 * (1 - abs(strength))),
+    "Solarize": _solarize,
     "AutoContrast": lambda image, _: TF.autocontrast(image),
     "Equalize": lambda image, _: TF.equalize(image),
 }
@@ -95,6 +101,20 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
+def _pick(windows: Tensor, top: Tensor, left: Tensor) -> Tensor:
+    """One window of each image. On a CPU, numpy's indexing copies whole rows where torch's copies single bytes."""
+    if windows.is_cpu:
+        return torch.from_numpy(windows.numpy()[np.arange(len(windows)), :, top.numpy(), left.numpy()])
+    return windows[torch.arange(len(windows), device=windows.device), :, top, left]
+
+
+def _put(images: Tensor, indices: Tensor, changed: Tensor) -> None:
+    if images.is_cpu:
+        images.numpy()[indices.numpy()] = changed.numpy()
+    else:
+        images.index_copy_(0, indices, changed)
+
+
 def augment_chunk(images: Tensor, draws: np.ndarray, settings: Augmentation) -> Tensor:
     """Augment (N, 3, S, S) uint8. Image i depends on row i of `draws` alone, however the chunk was cut."""
     size = images.shape[-1]
@@ -102,12 +122,12 @@ def augment_chunk(images: Tensor, draws: np.ndarray, settings: Augmentation) -> 
     device = images.device
     top, left = to_device((draws[:, :2].T * (2 * padding + 1)).astype(np.int64), device)
     windows = TF.pad(images, [padding]).unfold(2, size, 1).unfold(3, size, 1)
-    images = windows[torch.arange(len(images), device=device), :, top, left]
+    images = _pick(windows, top, left)
     if settings.flip:
         flipped = to_device(np.flatnonzero(draws[:, 2] < 0.5), device)
-        images.index_copy_(0, flipped, images.index_select(0, flipped).flip(-1))
+        _put(images, flipped, images.index_select(0, flipped).flip(-1))
     for choices in (draws[:, 3:].T * 2 * len(OPERATIONS)).astype(int) if settings.magnitude else ():
         for choice in np.unique(choices).tolist():
             group = to_device(np.flatnonzero(choices == choice), device)
-            images.index_copy_(0, group, apply_operation(images.index_select(0, group), choice, settings.magnitude))
+            _put(images, group, apply_operation(images.index_select(0, group), choice, settings.magnitude))
     return images
