@@ -19,6 +19,7 @@ from typing import Any, Literal
 
 import baseline
 import expert
+import laptop
 import numpy as np
 import psutil
 import timm
@@ -210,16 +211,28 @@ def race(contenders: dict[str, list[tuple]], repeats: int) -> dict[str, tuple[li
 
 
 def show(title: str, contenders: dict[str, list[tuple]], repeats: int, gflop: float = 0, ceiling: float = 1) -> None:
-    """Ratios are to the fastest contender whose name starts with "baseline"."""
+    """Ratios are to the fastest contender whose name starts with "baseline", and to the expert's loop if it races."""
     outcomes = race(contenders, repeats)
     medians = {name: statistics.median(rates) for name, (rates, _) in outcomes.items()}
     best = max(rate for name, rate in medians.items() if name.startswith("baseline"))
+    experts = [rate for name, rate in medians.items() if name.startswith("expert")]
     print(f"\n{title}")
     for name, (rates, peak) in outcomes.items():
         rate = medians[name]
         work = f"  {rate * gflop:5.0f} GFLOP/s, {rate * gflop / ceiling:.0%} of matmul" if gflop else ""
         spread = f"{min(rates):,.1f} to {max(rates):,.1f}"
-        print(f"  {name:34}{rate:9,.1f} images/s ({spread})  {rate / best:5.2f}×  {peak:.2f} GB{work}", flush=True)
+        ratios = f"{rate / best:5.2f}× baseline" + (f"  {rate / max(experts):5.2f}× expert" if experts else "")
+        print(f"  {name:34}{rate:9,.1f} images/s ({spread})  {ratios}  {peak:.2f} GB{work}", flush=True)
+
+
+def fastest_multiplication(repeats: int) -> float:
+    """In GFLOP/s, on all cores."""
+    libraries = ["torch's default"] if ON_GPU else ["torch's default", "oneDNN"]
+    outcomes = race({name: [(matrix_products, CORES, name == "oneDNN")] for name in libraries}, repeats)
+    for name, (rates, _) in outcomes.items():
+        spread = f"{min(rates):.0f} to {max(rates):.0f}"
+        print(f"fp32 matrix multiplication, {name}: {statistics.median(rates):.0f} GFLOP/s ({spread})", flush=True)
+    return max(statistics.median(rates) for rates, _ in outcomes.values())
 
 
 def memory_over_epochs(data_dir: Path, epochs: int = 3) -> None:
@@ -238,25 +251,24 @@ def memory_over_epochs(data_dir: Path, epochs: int = 3) -> None:
     print(f"\nPeak GB of a CIFAR-10 toy run of {epochs} epochs, in each of as many equal spans of time: {peaks}")
 
 
-Part = Literal["train", "augment", "photos", "imagenet", "step", "memory"]
+Part = Literal["laptop", "train", "augment", "photos", "imagenet", "step", "memory"]
 
 
 def main(
-    data_dir: Path, parts: tuple[Part, ...] = ("train", "augment", "photos", "step", "memory"), repeats: int = 5
+    data_dir: Path,
+    parts: tuple[Part, ...] = ("train", "augment", "photos", "step", "memory"),
+    repeats: int = 5,
+    other: Path | None = None,
 ) -> None:
     """Args:
-    data_dir: Holds cifar10 and imagenet_sample.tar, an archive of ImageNet JPEGs in class folders.
+    data_dir: Holds cifar10, cifar100 and imagenet_sample.tar, an archive of ImageNet JPEGs in class folders.
+    other: Another checkout, whose epochs take turns with ours in the part `laptop`.
     """
     hardware = Machine(Runtime()).hardware
     print(f"{hardware}, {CORES} cores, torch {torch.__version__}; medians of {repeats}, with range")
-    libraries = ["torch's default"] if ON_GPU else ["torch's default", "oneDNN"]
-    kernels = {name: [(matrix_products, CORES, name == "oneDNN")] for name in libraries}
-    ceiling = 0.0
-    for name, (rates, _) in race(kernels, repeats).items():
-        ceiling = max(ceiling, rate := statistics.median(rates))
-        print(
-            f"fp32 matrix multiplication, {name}: {rate:.0f} GFLOP/s ({min(rates):.0f} to {max(rates):.0f})", flush=True
-        )
+    if "laptop" in parts:
+        laptop.show(data_dir, other, repeats)
+    ceiling = fastest_multiplication(repeats) if {"train", "imagenet", "step"} & set(parts) else 1
     if "train" in parts:
         pair, half = ("xvit", "uvit"), max(1, CORES // 2)
         contenders: dict[str, list[tuple]]
@@ -271,10 +283,9 @@ def main(
             }
         else:
             contenders = {
-                **{f"baseline, {n} workers": [(plain_training, CORES, data_dir, pair, n)] for n in (0, 1, CORES)},
+                **{f"baseline, {n} workers": [(plain_training, CORES, data_dir, pair, n)] for n in (0, half)},
                 "the plain loop, side by side": [(plain_training, half, data_dir, (arch,), 0) for arch in pair],
                 "expert, side by side": [(expert_training, half, data_dir, (arch,)) for arch in pair],
-                "ours, uViT alone": [(our_training, CORES, data_dir, ("uvit",))],
                 "ours, side by side": [(our_training, half, data_dir, (arch,)) for arch in pair],
                 "ours, side by side, compiled": [(our_training, half, data_dir, (arch,), True) for arch in pair],
             }
