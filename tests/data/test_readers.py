@@ -153,6 +153,12 @@ def test_inaturalist_never_takes_the_mini_split_unasked(tmp_path, names):
     assert [len(open_data(name, tmp_path).train) for name in ("inat2021", "inat2021_mini")] == [6, 4]
 
 
+def test_a_bare_name_of_a_folder_here_is_told_its_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(class_folders(tmp_path / "pets").parent)
+    with pytest.raises(MissingData, match=r"write \./pets"):
+        open_data("pets", tmp_path / "data")
+
+
 def test_a_missing_set_says_what_where_and_how(tmp_path):
     class_folders(tmp_path / "cifar100")
     with pytest.raises(MissingData) as raised:

@@ -164,6 +164,8 @@ def _not_found(name: str, data_dir: Path, facts: Facts | None) -> str:
         remedy = f"`uvit download {name}` fetches the official files."
     elif facts:
         remedy = f"Get it from {facts.home}."
+    elif Path(name).is_dir() and not (data_dir / name).is_dir():
+        remedy = f"For the folder of that name here, write ./{name}."
     else:
         remedy = f"The names known are {', '.join(CATALOGUE)}; any other is a folder of your own."
     return (
