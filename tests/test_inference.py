@@ -215,6 +215,7 @@ def test_the_manuals_exports_give_the_models_logits_at_another_batch_size(tmp_pa
         expected = names["model"](images)
         for model in (names["again"], uvit.load_model("for-the-hub"), torch.export.load("uvit.pt2").module()):
             torch.testing.assert_close(model(images), expected)
+            torch.testing.assert_close(model(images[:1]), expected[:1], atol=1e-4, rtol=0)
     assert names["again"].pretrained_cfg["label_names"] == names["model"].pretrained_cfg["label_names"]
     (logits,) = runtime.InferenceSession("uvit.onnx", providers=["CPUExecutionProvider"]).run(
         None, {"images": images.numpy()}
