@@ -22,6 +22,8 @@ from uvit.system.errors import require, require_choice
 # The experiments that a notebook shows, where they are not just the one of its own name.
 SHOWN_BY = {"claims": tuple(EXPERIMENTS), "compare": ("controls",), "controls": ("controls", "muon", "qk_norm")}
 SHOWN_BY |= {"protocol": ("readings",), "text": ON_TEXT}
+SHOWN_BY |= {"headline": ("headline", "branches", "schedules")}
+SHOWN_BY |= {"leaderboard": ("stronger", "block_search", "leaderboard", "block_times")}
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ SUSPECTS: dict[str, dict[str, Any]] = {
     "MixUp or CutMix": {"mixup": 1.0, "cutmix": 1.0},
     "10 classes": {"dataset": "cifar10"},
 }
+ON_IMAGENET: dict[str, dict[str, Any]] = {"The paper's recipe": {}, "Decay 0.05": {"weight_decay": 0.05}}
 # What the sweeps of the middle pair chose at 20 epochs.
 TUNED_RATES = {"AdamW": {"vit": 8e-3, "uvit": 2e-3}, "Muon": {"vit": 8e-3, "uvit": 4e-3}}
 LENGTHS = (20, 60, 200)
@@ -52,12 +53,14 @@ def screened(chosen: Selection, method: str, scale: str, decay: float, **setting
 
 
 def headline(chosen: Selection) -> Iterator[Entry]:
-    if chosen.budget.name != "laptop":
-        return
-    for decay, scale in product(DECAYS, chosen.scales or SCALES):
-        yield from screened(chosen, "Large recipe", scale, decay)
-    for (suspect, settings), scale in product(SUSPECTS.items(), chosen.scales or SCALES[:2]):
-        yield from screened(chosen, suspect, scale, PAPER_DECAY, **settings)
+    if chosen.budget.name == "paper":
+        for (method, settings), arch in product(ON_IMAGENET.items(), PAIR):
+            yield chosen.entry(arch, "small", chosen.job(arch, scale="small", **settings), method)
+    elif chosen.budget.name == "laptop":
+        for decay, scale in product(DECAYS, chosen.scales or SCALES):
+            yield from screened(chosen, "Large recipe", scale, decay)
+        for (suspect, settings), scale in product(SUSPECTS.items(), chosen.scales or SCALES[:2]):
+            yield from screened(chosen, suspect, scale, PAPER_DECAY, **settings)
 
 
 def branches(chosen: Selection) -> Iterator[Entry]:

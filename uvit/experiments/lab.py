@@ -76,3 +76,11 @@ def leaderboard(chosen: Selection) -> Iterator[Entry]:
                 yield Entry(
                     name, scale, job, chosen.seeds or chosen.budget.seeds, (centre / 2, centre, centre * 2), method
                 )
+
+
+def block_times(chosen: Selection) -> Iterator[Entry]:
+    """One epoch of each entrant at the base scale. Run them one at a time, on one thread of an idle CPU."""
+    for entry in leaderboard(replace(chosen, scales=("base",))):
+        assert entry.job.recipe
+        job = replace(entry.job, recipe=entry.job.recipe.with_epochs(1), holdout=HOLDOUT)
+        yield Entry(entry.model, entry.group, job, method=entry.method)

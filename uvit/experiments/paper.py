@@ -116,6 +116,7 @@ EXPERIMENTS: dict[str, Callable[[Selection], Iterator[Entry]]] = {
     "stronger": lab.stronger,
     "block_search": lab.block_search,
     "leaderboard": lab.leaderboard,
+    "block_times": lab.block_times,
 }
 ON_TEXT = ("nanogpt", "text")
 ON_ANY_DATA = ("compare", "rates", "controls", "muon", "qk_norm")

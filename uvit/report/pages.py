@@ -21,7 +21,7 @@ from uvit.system.storage import write_atomically
 
 SOURCE = paths.SOURCES / "notebooks"
 NOTEBOOKS = (
-    *("00_start", "claims", "compare"),
+    *("00_start", "claims", "headline", "leaderboard", "compare"),
     *(f"{kind}{number}" for kind in ("table", "figure") for number in range(1, 7)),
     *("propositions", "protocol", "controls", "text", "layers"),
 )
