@@ -46,10 +46,9 @@ def entrants() -> dict[str, dict[str, Any]]:
 
 def lab_job(chosen: Selection, arch: str, width: int | None, method: str, scale: str, **settings: Any) -> Job:
     """`arch` is one of ours, or a class in notebooks/blocks."""
-    # Only Muon reads split_qkv, and only in a block that has one matrix for all three.
-    recipe = RECIPE | {"optimizer": method.lower(), "split_qkv": method == "Muon", "lr": SWEEP_CENTRES[scale]}
+    own: dict[str, Any] = {"optimizer": method.lower(), "split_qkv": method == "Muon", "lr": SWEEP_CENTRES[scale]}
     arch = arch if arch in NAMES else f"notebooks.blocks.{arch}"
-    return chosen.job(arch, scale=scale, embed_dim=width, **recipe | settings)
+    return chosen.job(arch, scale=scale, embed_dim=width, **RECIPE | own | settings)
 
 
 def stronger(chosen: Selection) -> Iterator[Entry]:
@@ -67,7 +66,8 @@ def block_search(chosen: Selection) -> Iterator[Entry]:
 
 
 def leaderboard(chosen: Selection) -> Iterator[Entry]:
-    models = {NAMES[arch]: {"block": arch, "widths": dict.fromkeys(SCALES)} for arch in PAIR} | entrants()
+    models: dict[str, Any] = {NAMES[arch]: {"block": arch, "widths": dict.fromkeys(SCALES)} for arch in PAIR}
+    models |= entrants()
     for method, scale in product(OPTIMISERS, chosen.scales or SCALES) if chosen.budget.name == "laptop" else ():
         centre = SWEEP_CENTRES[scale]
         for name, model in models.items():

@@ -107,7 +107,8 @@ def _on_one_copy(
     columns = {}
     for stage in ("sweep", "final"):
         if records := finished([run for run in runs if run["stage"] == stage]):
-            columns[stage] = data_columns(copies_of(records)[0], validation=stage == "sweep")
+            held_out = all(record.job["kind"] == "train" and "holdout" in record.job for record in records)
+            columns[stage] = data_columns(copies_of(records)[0], validation=held_out)
     label = next((each["data"] for each in columns.values()), title(dataset))
     shared = {"data": label, "other_copies": tuple(sorted(fingerprints))}
     return [run | columns.get(run["stage"], {}) | shared for run in runs]

@@ -85,9 +85,9 @@ def runs(experiment: str, budget: str | None = None, copy: str | None = None, re
     return _collect(experiment, budget, copy, read_only)[0]
 
 
-def sweeps(experiment: str) -> pd.DataFrame:
+def sweeps(experiment: str, budget: str | None = None) -> pd.DataFrame:
     """The runs that chose an experiment's learning rates, scored on the validation split."""
-    return _collect(experiment, None, None, read_only=False)[1]
+    return _collect(experiment, budget, None, read_only=False)[1]
 
 
 def pair(experiment: str, budget: str | None = None) -> pd.DataFrame:
