@@ -116,6 +116,9 @@ def test_the_report_ignores_saved_parameters_and_is_written_though_notebooks_fai
         notebook = nbformat.read(source / f"{name}.ipynb", 4)
         if name == "table1":
             notebook.cells[1].source = cell
+            # As a notebook that trains does.
+            spawn = "import multiprocessing; multiprocessing.get_context('spawn').Process(target=int).start()"
+            notebook.cells.append(nbformat.v4.new_code_cell(spawn))
         else:  # what papermill injects for a misspelt name
             notebook.cells.insert(2, nbformat.v4.new_code_cell(cell))
         nbformat.write(notebook, source / f"{name}.ipynb")

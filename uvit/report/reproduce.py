@@ -21,7 +21,7 @@ from uvit.system.storage import write_atomically
 
 MOST_AT_ONCE = 4
 # Importing torch takes longer than most notebooks do, so a kernel runs several, and forgets its names in between.
-FORGET = "get_ipython().reset()"
+FORGET = "get_ipython().reset(); __spec__ = None"  # multiprocessing reads that name, which the reset deletes
 QUIET: dict[str, Any] = {"progress_bar": False, "request_save_on_cell_execute": False}
 
 
