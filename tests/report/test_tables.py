@@ -8,15 +8,20 @@ from html.parser import HTMLParser
 import numpy as np
 import pandas as pd
 import pytest
-from harness import ROOT, invent, pair_of, put, run_notebook, runs_of, saved_rows
+from harness import ROOT, execute, invent, pair_of, put, run_notebook, runs_of, saved_rows
 from matplotlib.figure import Figure
 from PIL import Image
 from scipy import stats
 from sklearn.metrics import jaccard_score
 
 from uvit import report
+from uvit.experiments.paper import entries
+from uvit.experiments.presets import BUDGETS
+from uvit.experiments.selection import Selection
 from uvit.report import Table, comparison, footnotes
+from uvit.report.collect import collect
 from uvit.report.style import write
+from uvit.runs.workspace import Workspace
 
 AWKWARD = r"=my_set & 50% $x$ <b>#1<b> \input{a}, [é] ~^--"
 SCORES = pair_of([30.0, 31.0, 29.5], [33.0, 33.5, 33.0])
@@ -110,6 +115,15 @@ def test_a_table_shows_one_copy_and_names_the_others(drawn):
         _, uvit = saved_rows("table5_laptop")
         assert (uvit["Data"], uvit["Lead over ViT"]) == (f"CIFAR-100†{label}", lead)
         assert table(names["runs"]).notes[0].endswith(f"`copy` can name: {other * 8}.")
+
+
+def test_masks_that_have_the_name_of_the_training_set_are_another_data_set():
+    workspace = Workspace()
+    chosen = Selection(BUDGETS["demo"], workspace, ("small",), changes={"epochs": 1})
+    job = entries("table3", chosen)[0].job
+    record = execute(job)
+    runs, _ = collect("table3", chosen, [workspace.facts(job), workspace.facts(job.parent)])
+    assert job.dataset == job.parent.dataset and runs.miou.iloc[0] == record.metrics["miou"]
 
 
 def test_runs_count_only_at_the_rate_that_a_finished_sweep_on_their_copy_chose():

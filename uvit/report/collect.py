@@ -66,7 +66,7 @@ def collect(experiment: str, chosen: Selection, named: Iterable[Facts] = ()) -> 
         tuned = tuple(axis.name for axis in entry.also_tuned)
         rows = alike(tuned).get(_fixed_settings(describe(entry.job), tuned), [])
         by_dataset.setdefault(dataset, []).append((entry, rows))
-    wanted = {facts["name"]: facts for facts in named}
+    wanted = {_data_set(facts): facts for facts in named}
     shared = {"experiment": experiment, "budget": chosen.budget.name}
     rows = [
         row | shared | {"dataset": dataset}
@@ -79,13 +79,18 @@ def collect(experiment: str, chosen: Selection, named: Iterable[Facts] = ()) -> 
     return frame[frame.stage == "final"], frame[frame.stage == "sweep"]
 
 
+def _data_set(facts: Facts) -> tuple[str, bool]:
+    """A set of masks may have the name of a training set, as the bundled shapes do."""
+    return facts["name"], bool(facts.get("train_images"))
+
+
 def _fixed_settings(job: dict[str, Any], also_tuned: tuple[str, ...]) -> frozenset:
     varying = ("seed", "pretrain_seed", "lr", "holdout", *also_tuned)
     return frozenset(each for each in settings(job).items() if each[0] not in varying)
 
 
 def _on_one_copy(
-    dataset: str, listed: list[tuple[Entry, list[Row]]], wanted: dict[str, Facts], more_seeds: bool
+    dataset: str, listed: list[tuple[Entry, list[Row]]], wanted: dict[tuple[str, bool], Facts], more_seeds: bool
 ) -> list[Row]:
     def runs_on(copy: Copies | None) -> list[Row]:
         return [
@@ -98,7 +103,7 @@ def _on_one_copy(
         return [run["record"] for run in runs if run["record"]]
 
     copies = copies_of([row["record"] for _, rows in listed for row in rows])
-    allowed = [Copies(*(facts and wanted.get(facts["name"], facts) for facts in copy)) for copy in copies]
+    allowed = [Copies(*(facts and wanted.get(_data_set(facts), facts) for facts in copy)) for copy in copies]
     runs = max(map(runs_on, allowed), key=lambda each: len(finished(each))) if allowed else runs_on(None)
     shown = {record.name for record in finished(runs)}
     others = [copy for copy in copies if {record.name for record in finished(runs_on(copy))} - shown]
