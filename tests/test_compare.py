@@ -46,7 +46,7 @@ def record_all(listed):
             facts = workspace.facts(job)
             run = {"finished": "2030", "precision": "fp32", "seconds": 10 + 10 * job.seed**2, "hardware": "a CPU"}
             name = workspace.results.free_name(job, facts["fingerprint"])
-            metrics = {"top1": made_up_score(job), "loss": 1}
+            metrics = {"top1": made_up_score(job), "loss": 100 - made_up_score(job)}
             record = Record(id=job.id, name=name, job=describe(job), data=facts, run=run, metrics=metrics)
             workspace.results.write(record, published=False)
 
@@ -91,6 +91,14 @@ def test_one_table_for_two_optimisers_two_sizes_and_two_settings(tmp_path):
     assert [row["Weight decay"] for row in saved_rows(path.stem, tmp_path)] == ["0.1", "0.03"] * 4
 
 
+def test_on_text_the_lowest_loss_wins_and_a_warm_up_in_steps_can_be_tuned_in_epochs(tmp_path):
+    record_all(compared("vit", "uvit", budget="demo", datasets=("sums",), tune=("warmup-epochs=1,2",)))
+    rows = uvit.compare(["vit", "uvit"], dataset="sums", tune={"warmup_epochs": [1, 2]}, out=tmp_path)
+    assert rows.lr.tolist() == [1.6e-2, 4e-3] and rows.seeds.tolist() == [2, 2]
+    assert rows.lead[1] == pytest.approx(rows.loss[0] - rows.loss[1]) and rows.lead[1] > 0
+    assert re.findall(r"^(\w+) &.*\\textbf", min(tmp_path.glob("*.tex")).read_text("utf-8"), re.MULTILINE) == ["uViT"]
+
+
 def test_a_wider_search_begins_with_the_trials_of_the_learning_rate_alone():
     (alone,), (wider,) = (compared("uvit", tune=tune) for tune in ((), ("weight-decay", "mixup=1,0")))
     trials, later = wider.jobs(lambda job: None)
@@ -110,6 +118,7 @@ def test_a_wider_search_begins_with_the_trials_of_the_learning_rate_alone():
         ({"tune": ("dropout=0,2",)}, "dropout must be from"),
         ({"tune": ("lr=0,1",)}, "lr must be positive"),
         ({"tune": ("weight-decay",), "trials": 5}, "starts with 6 trials"),
+        ({"tune": ("mixup=0,1",), "datasets": ("sums",)}, "is text, and has no mixup"),
         ({"match": "size"}, "parameters, flops"),
         ({"optimizers": ("sgd",)}, "adamw, muon"),
         ({"changes": {"num_heads": 0}}, "heads must be from"),

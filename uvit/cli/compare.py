@@ -93,5 +93,5 @@ def _show(chosen: Selection, here: Any, folder: Path) -> None:
     from uvit.report.comparison import write_files
 
     stem, blocks, leads = write_files(*collect("compare", chosen, [here]), folder)
-    print("", blocks, *blocks.background, "", leads, "", *blocks.comments, "", sep="\n")
+    print("", blocks, *blocks.background, *blocks.comments, "", leads, sep="\n")
     print(f"These tables, and a plot of the search, are in {paths.shown(stem)}*")

@@ -52,10 +52,12 @@ class ScheduleOptions(Overrides):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions(ScheduleOptions):
-    """Those that `pretrain.py` and `uvit compare` share."""
+    """Each overrides the budget's preset."""
 
     depth: int | None = None
+    """The number of layers."""
     heads: int | None = None
+    """The number of attention heads."""
     patch_size: int | None = None
     qk_norm: bool = False
     """Normalise queries and keys. Text models do, unless --no-qk-norm."""

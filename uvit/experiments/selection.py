@@ -103,6 +103,9 @@ class Selection:
         centre = 2 * first.recipe.lr if data.is_text else self.budget.sweep_centre or first.recipe.lr
         axes = axes_of(self.tune, (centre / 2, centre, centre * 2), first.recipe)
         for axis in axes:
+            require(
+                not data.is_text or hasattr(first.recipe, axis.name), f"{data.name} is text, and has no {axis.name}"
+            )
             is_fixed = self.changes.get(axis.name) is not None
             require(
                 not is_fixed, f"{axis.name} is searched, so it cannot also be set. Give its values to tune instead."

@@ -64,7 +64,9 @@ def collect(experiment: str, chosen: Selection, named: Iterable[Facts] = ()) -> 
     for entry in entries(experiment, chosen):
         dataset = entry.job.dataset or getattr(entry.job.parent, "dataset", "")
         tuned = tuple(axis.name for axis in entry.also_tuned)
-        rows = alike(tuned).get(_fixed_settings(describe(entry.job), tuned), [])
+        # An override may turn another setting off, as a warm-up in epochs does one in steps.
+        job = with_overrides(entry.job, {axis.name: axis.values[0] for axis in entry.axes}) if tuned else entry.job
+        rows = alike(tuned).get(_fixed_settings(describe(job), tuned), [])
         by_dataset.setdefault(dataset, []).append((entry, rows))
     wanted = {_data_set(facts): facts for facts in named}
     shared = {"experiment": experiment, "budget": chosen.budget.name}

@@ -62,7 +62,8 @@ def _results(runs: pd.DataFrame, baseline: str) -> Table:
     models = _models(runs)
     tuned = {_in_words(name).capitalize(): models[name].astype(float) for name in _tuned(runs)}
     table.cells = table.cells.assign(**tuned, Trials=models.trials, Seconds=models.seconds)
-    table.formats |= dict.fromkeys(tuned, ".3g") | {"Learning rate": "g", "Trials": ".0f", "Seconds": ",.0f"}
+    table.formats |= dict.fromkeys(tuned, ".3g") | {"Learning rate": "g", "Trials": ".0f"}
+    table.formats["Seconds"] = ",.1f" if models.seconds.min() < 10 else ",.0f"
     return table
 
 
@@ -214,9 +215,10 @@ def leads_table(runs: pd.DataFrame, name: str | None = None) -> PaperTable:
     table = make_table("", cells, formats, runs)
     text = Table("", cells, formats=formats).text().reindex(columns=cells.columns)[: len(cells)].astype(str)
     shown = text[["Model", "Over"]].assign(Lead=_with_interval(text, "Lead"), Seeds=text.Seeds)
+    intervals = ", with 95% t intervals" if (cells.Seeds > 1).any() else ""
     settings = footnotes.all_settings(runs)
     return PaperTable(
-        f"Paired leads in {heading.lower()}, with 95% t intervals. Positive is better. {_training(runs)}",
+        f"Paired leads in {heading.lower()}{intervals}. Positive is better. {_training(runs)}",
         table.cells,
         table.notes,
         formats,
