@@ -64,7 +64,9 @@ class Table:
             r"% Needs \usepackage{booktabs}",
             r"\begin{table}\centering\scriptsize\setlength{\tabcolsep}{3pt}",
             rf"\caption{{{latex_text(self.caption)}}}",
-            styled.to_latex(hrules=True, column_format=alignments).strip(),
+            r"\providecommand{\resizebox}[3]{#3}% With graphicx, a wide table shrinks to fit",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            styled.to_latex(hrules=True, column_format=alignments).strip() + "}",
             *(rf"\par\smallskip\raggedright {latex_text(note)}" for note in (*self.background, *self.notes)),
             r"\end{table}",
         ]
