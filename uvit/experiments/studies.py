@@ -48,7 +48,7 @@ def controls(chosen: Selection) -> Iterator[Entry]:
 
 
 def compare(chosen: Selection) -> Iterator[Entry]:
-    """With no architectures named, every block that we have measured."""
+    """With no architectures named, those of the library."""
     require(len(chosen.datasets) < 2, "A comparison has one data set")
     for name in chosen.optimizers:
         require_choice("optimizer", name, OPTIMIZERS)
