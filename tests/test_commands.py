@@ -161,7 +161,7 @@ def test_the_python_examples_run(as_a_reader):
     blocks = [block for page in PAGES for block in examples(page, "python")]
     for block in blocks:
         exec(block, {})
-    assert len(blocks) == 5
+    assert len(blocks) == 6
 
 
 def test_the_shell_examples_run_up_to_their_first_step(as_a_reader, typed, monkeypatch):
