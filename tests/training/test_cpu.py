@@ -1,6 +1,8 @@
 import copy
+import platform
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -213,3 +215,15 @@ def test_compiling_without_a_compiler_says_what_to_install(monkeypatch):
 def test_onednn_is_chosen_only_where_it_pays(monkeypatch, name, capability, switched):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     assert cpu.prefers_onednn(name) == switched
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+def test_freed_memory_is_used_again_without_page_faults():
+    resource = pytest.importorskip("resource")
+    fast_model(uvit.create_model("uvit", **SMALL), Machine(Runtime()))
+    faults = []
+    for _ in range(3):
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        assert len([np.ones(2**20, np.uint8) for _ in range(128)]) == 128
+        faults.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
+    assert faults[-1] < 1000, "of 32,768 pages"

@@ -1,5 +1,7 @@
 """Quicker ways for a CPU to compute what some of torch's functions compute."""
 
+import ctypes
+import platform
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,15 @@ FEWEST_ONEDNN_PRODUCTS = 2_000_000  # below this, setting oneDNN up takes longer
 # Beyond these sizes of a head, torch's fused attention is the quicker.
 MOST_NUMPY_PRODUCTS = 2**18  # queries × keys × width
 MOST_TOKENS = 40  # for attention written out in torch
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand each chunk's images back to the system, and fault their pages in again for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it allows
+        mallopt(M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def _is_eager() -> bool:

@@ -104,6 +104,7 @@ def fast_model(model: Any, machine: Machine) -> nn.Module:
     blocks = list(model.blocks)
     kernels: Kernels = {}
     if machine.device.type == "cpu":
+        cpu.keep_freed_memory()
         kernels = cpu.kernels(machine.hardware)
         if _needs_only_cls(model):
             blocks[-1] = ClsOnly(blocks[-1])
