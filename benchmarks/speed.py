@@ -7,13 +7,12 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache
-from itertools import count, islice, repeat
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,10 +37,8 @@ from uvit.runs.train import prepare
 from uvit.system.resources import available_cores
 from uvit.training.cpu import onednn_linear
 from uvit.training.fast_model import WithKernels
-from uvit.training.loop import GPU_LOG_STEPS
 from uvit.training.machine import Machine, Runtime
 from uvit.training.recipes import RECIPES
-from uvit.training.step import Trainer
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CORES = available_cores()
@@ -63,23 +60,11 @@ def arrays(data_dir: Path) -> baseline.Arrays:
     return baseline.Arrays(pixels, split.labels.tolist())
 
 
-def our_training(threads: int, data_dir: Path, archs: tuple[str, ...], compiled: bool = False) -> Work:
-    """Several models train as `uvit run` trains them on a GPU: each in a thread, on a stream of its own."""
-    data, turn = open_data("cifar10", data_dir), threading.Lock()
-    machine = Machine(Runtime(threads=threads, compile=compiled), turn=turn)
-    trainers = [prepare(toy_job(arch), data, machine) for arch in archs]
-    streams = [torch.cuda.Stream() if ON_GPU else None for _ in archs]
-    epochs = count(0, trainers[0].steps_per_epoch)
-
-    def train(trainer: Trainer, stream: Any, first: int) -> int:
-        with turn, torch.cuda.stream(stream):
-            steps = trainer.steps(first, first + STEPS)
-            while outcomes := list(islice(steps, GPU_LOG_STEPS)):
-                machine.to_host(torch.stack(outcomes))
-        return 128 * STEPS
-
-    run = ThreadPoolExecutor(len(archs)).map if archs[1:] else map
-    return lambda: sum(run(train, trainers, streams, repeat(next(epochs))))
+def our_training(threads: int, data_dir: Path, arch: str, compiled: bool = False) -> Work:
+    machine = Machine(Runtime(threads=threads, compile=compiled))
+    trainer = prepare(toy_job(arch), open_data("cifar10", data_dir), machine)
+    epochs = count(0, trainer.steps_per_epoch)
+    return lambda: 128 * len(list(trainer.steps(first := next(epochs), first + STEPS)))
 
 
 def expert_training(threads: int, data_dir: Path, archs: tuple[str, ...]) -> Work:
@@ -276,18 +261,17 @@ def main(
             contenders = {
                 f"baseline, {CORES - 1} workers": [(plain_training, 1, data_dir, pair, CORES - 1)],
                 "expert": [(expert_training, 1, data_dir, pair)],
-                "ours, one model": [(our_training, 1, data_dir, ("uvit",))],
-                "ours, one model, compiled": [(our_training, 1, data_dir, ("uvit",), True)],
-                "ours, the pair, compiled": [(our_training, 1, data_dir, pair, True)],
-                "ours, four pairs, compiled": [(our_training, 1, data_dir, pair * 4, True)],
+                "ours, one model": [(our_training, 1, data_dir, "uvit")],
+                "ours, one model, compiled": [(our_training, 1, data_dir, "uvit", True)],
+                "ours, side by side, compiled": [(our_training, 1, data_dir, arch, True) for arch in pair],
             }
         else:
             contenders = {
                 **{f"baseline, {n} workers": [(plain_training, CORES, data_dir, pair, n)] for n in (0, half)},
                 "the plain loop, side by side": [(plain_training, half, data_dir, (arch,), 0) for arch in pair],
                 "expert, side by side": [(expert_training, half, data_dir, (arch,)) for arch in pair],
-                "ours, side by side": [(our_training, half, data_dir, (arch,)) for arch in pair],
-                "ours, side by side, compiled": [(our_training, half, data_dir, (arch,), True) for arch in pair],
+                "ours, side by side": [(our_training, half, data_dir, arch) for arch in pair],
+                "ours, side by side, compiled": [(our_training, half, data_dir, arch, True) for arch in pair],
             }
         gflop = 6 * count_macs(toy_job("uvit").model, 10) / 1e9
         show("Training xViT and uViT (6, 4, 128) on CIFAR-10", contenders, repeats, gflop, ceiling)

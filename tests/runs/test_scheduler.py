@@ -1,4 +1,3 @@
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -12,7 +11,7 @@ from uvit.experiments.presets import BUDGETS
 from uvit.experiments.selection import Selection
 from uvit.runs import scheduler
 from uvit.runs.comparison import known_jobs
-from uvit.runs.workers import _processes, run_in_worker
+from uvit.runs.workers import run_in_worker
 from uvit.runs.workspace import Workspace
 from uvit.system.errors import OutOfTime, UvitError
 from uvit.system.storage import locked
@@ -41,11 +40,6 @@ def test_the_two_models_of_a_pair_run_together():
         assert (first.dataset, first.model.shape, first.seed) == (second.dataset, second.model.shape, second.seed)
 
 
-def test_jobs_that_share_a_gpu_share_processes_too():
-    assert _processes([None] * 3) == [(None, 1)] * 3
-    assert _processes(["4", "6"] * 9 + ["4"]) == [("4", 5), ("4", 5), ("6", 5), ("6", 4)]
-
-
 FAILS_LATER = """
 from uvit.models.attenfeed import UnifiedBlock
 
@@ -71,12 +65,11 @@ def test_an_exception_in_one_job_stops_no_other_and_shows_its_traceback(tmp_path
 
 def test_a_job_that_another_launch_is_running_is_waited_for_and_not_repeated(monkeypatch, capsys):
     monkeypatch.setattr("uvit.runs.run.LOCK_SECONDS", 0.01)
-    job, workspace, turn = tiny_job(epochs=1), Workspace(), threading.Lock()
+    job, workspace = tiny_job(epochs=1), Workspace()
     folders = workspace.data_dir, workspace.results.root
 
     def launch(**runtime):
-        with turn:
-            return run_in_worker(job, folders, Runtime(**runtime), False, turn)
+        return run_in_worker(job, folders, Runtime(**runtime), False)
 
     with ThreadPoolExecutor() as pool:
         with locked(workspace.results.root / f"checkpoints/locks/{job.id}.lock"):
@@ -85,8 +78,7 @@ def test_a_job_that_another_launch_is_running_is_waited_for_and_not_repeated(mon
             while "waiting for another launch" not in capsys.readouterr().out:
                 assert not second.done()
                 time.sleep(0.01)
-            with turn:
-                first = execute(job, workspace.results.root / "elsewhere")
-                workspace.results.write(first, published=False)
+            first = execute(job, workspace.results.root / "elsewhere")
+            workspace.results.write(first, published=False)
         assert second.result()[1] is None
     assert [each.run["finished"] for each in workspace.records(job)] == [first.run["finished"]]

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from harness import SMALL, asked, execute, tiny_job, trainer_for
 from torch.torch_version import TorchVersion
 
@@ -30,22 +29,6 @@ def test_a_users_block_is_replayed_only_if_it_says_that_it_may_be():
 def test_tiled_attention_waits_for_a_torch_that_takes_it(monkeypatch, version, tiled):
     monkeypatch.setattr(torch, "__version__", TorchVersion(version))
     assert has_tiles() == tiled
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(
-    ("tokens", "keys", "values"), [(17, 6, 6), (17, 40, 40), (17, 16, 82), (32, 128, 128), (5, 1, 3)]
-)
-def test_short_attention_is_torchs(tokens, keys, values):
-    from uvit.training.short_attention import short_attention
-
-    parts = [torch.randn(3, tokens, 4, width, device="cuda").transpose(1, 2) for width in (keys, keys, values)]
-    found = []
-    for attend, dtype in ((short_attention, torch.float32), (F.scaled_dot_product_attention, torch.float64)):
-        inputs = [part.to(dtype).requires_grad_() for part in parts]
-        mixed = attend(*inputs)
-        found.append([mixed.detach(), *torch.autograd.grad(mixed.square().sum(), inputs)])
-    assert largest_error(*found) < 0.01
 
 
 @pytest.mark.cuda
@@ -83,7 +66,6 @@ def outcomes(trainer):
         (SHAPES, "fp16"),
         (SHAPES | {"arch": "vit", "optimizer": "muon"}, "fp32"),
         ({"dataset": "sums"}, "fp32"),
-        ({"dataset": "shapes", "recipe": "large", "img_size": 32, "batch_size": 16, "warmup_steps": 4}, "fp32"),
     ],
 )
 def test_replayed_steps_equal_plain_ones_dropout_included(flags, precision):
@@ -151,7 +133,7 @@ def test_a_compiled_steps_dropout_follows_the_step():
 
 
 @pytest.mark.cuda
-def test_jobs_on_streams_of_one_process_train_as_they_do_alone(tmp_path, monkeypatch):
+def test_jobs_that_share_a_gpu_train_as_they_do_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     jobs = [tiny_job(**SHAPES, epochs=8, seed=seed, optimizer=each) for seed in (0, 1) for each in ("adamw", "muon")]
     together = Workspace(results_dir=tmp_path / "together")

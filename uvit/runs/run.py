@@ -116,8 +116,7 @@ def _acquire(path: Path, stack: ExitStack, machine: Machine) -> bool:
     is_taken = False
     try:
         if machine.is_main:
-            with machine.waiting():
-                stack.enter_context(locked(path, LOCK_SECONDS))
+            stack.enter_context(locked(path, LOCK_SECONDS))
     except Timeout:
         is_taken = True
     except UvitError as error:

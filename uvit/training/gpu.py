@@ -11,7 +11,8 @@ from torch.nn.attention.flex_attention import flex_attention
 # Larger tiles save a quarter of the kernel's time at 577 tokens, but need shared memory that a consumer GPU may lack.
 TILES: Any = {"FORCE_USE_FLEX_ATTENTION": True, "BLOCK_M": 32, "BLOCK_N": 16, "num_warps": 1, "num_stages": 2}
 TILES |= {"BLOCK_M1": 16, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 16}  # of the backward pass
-MOST_TOKENS_IN_A_TILE = 32
+WARM_UP_PASSES = 3
+Batch = tuple[Tensor, ...]
 
 
 def has_tiles() -> bool:
@@ -30,22 +31,15 @@ def attention(
 ) -> Any:
     """In place of torch's fp32 kernel, which would take most of a compiled step's time."""
     is_plain = attn_mask is None and not (dropout_p or is_causal or others) and value.dtype == torch.float32
-    if is_plain and query.ndim == 4 and query.shape == key.shape:
-        widths = key.shape[-1], value.shape[-1]
-        if key.shape[-2] <= MOST_TOKENS_IN_A_TILE and max(widths) <= 128 and key.shape[:3] == value.shape[:3]:
-            return torch.ops.uvit.short_attention(query, key, value)
-        if all(16 <= width <= 64 for width in widths):
-            return flex_attention(query, key, value, kernel_options=TILES)
+    widths = key.shape[-1], value.shape[-1]
+    if is_plain and query.ndim == 4 and query.shape == key.shape and all(16 <= width <= 64 for width in widths):
+        return flex_attention(query, key, value, kernel_options=TILES)
     return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **others)
 
 
 def kernels() -> dict[Any, Any]:
     """For a compiled model."""
-    if not has_tiles():
-        return {}
-    import uvit.training.short_attention  # noqa: F401  (registers the operator, and needs Triton)
-
-    return {F.scaled_dot_product_attention: attention}
+    return {F.scaled_dot_product_attention: attention} if has_tiles() else {}
 
 
 def is_ours(model: nn.Module) -> bool:
@@ -55,31 +49,30 @@ def is_ours(model: nn.Module) -> bool:
 def can_replay(model: nn.Module) -> bool:
     """A user's block may decide things in Python, which a replay would skip, so it must say that it does not."""
     blocks = getattr(model, "blocks", [model])
-    return all(is_ours(block) or getattr(block, "cuda_graph_safe", False) for block in blocks)
+    is_safe = all(is_ours(block) or getattr(block, "cuda_graph_safe", False) for block in blocks)
+    return is_safe and not list(model.buffers())  # warming up would move one
 
 
 class Replay:
-    """A whole step, recorded once as a CUDA graph. Recording runs nothing. Dropout follows the generator's seed."""
+    """A forward and backward pass, recorded once as a CUDA graph. Dropout still follows the generator's seed."""
 
-    def __init__(self, step: Callable[[tuple[Tensor, ...]], Tensor], batch: tuple[Tensor, ...]) -> None:
+    def __init__(self, backward: Callable[[Batch], Tensor], batch: Batch, model: nn.Module) -> None:
         self.batch = tuple(part.clone() for part in batch)
         self.graph = torch.cuda.CUDAGraph()
-        current = torch.cuda.current_stream()
-        stream = torch.cuda.Stream() if current == torch.cuda.default_stream() else current
-        # Graphs that run at once on several streams would overwrite a shared generator's seed.
-        shared = torch.cuda.default_generators[torch.cuda.current_device()]
-        self.generator = shared.clone_state()
-        former = shared.graphsafe_get_state()
-        shared.graphsafe_set_state(self.generator)
-        try:
-            with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
-                self.outcome = step(self.batch)
-        finally:
-            shared.graphsafe_set_state(former)
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(WARM_UP_PASSES):
+                backward(self.batch)
+                model.zero_grad()
+        with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+            self.loss = backward(self.batch)
+        self.gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
 
-    def __call__(self, batch: tuple[Tensor, ...], seed: int) -> Tensor:
+    def __call__(self, batch: Batch) -> Tensor:
         for recorded, new in zip(self.batch, batch, strict=True):
             recorded.copy_(new)
-        self.generator.manual_seed(seed)
         self.graph.replay()
-        return self.outcome.clone()
+        for parameter, gradient in self.gradients:
+            parameter.grad = gradient
+        return self.loss

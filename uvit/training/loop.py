@@ -152,6 +152,6 @@ def _share(outcomes: Outcomes, trainer: Trainer, checkpoints: Checkpoints) -> tu
     """Each step's loss and norm over all ranks; and whether to save and to stop, so that all ranks decide alike."""
     machine = trainer.machine
     flags = [machine.is_main and checkpoints.is_due(), machine.runtime.is_out_of_time()]
-    rows = machine.to_host(torch.stack(outcomes)) / torch.tensor([1, machine.ranks])
+    rows = torch.stack(outcomes).cpu() / torch.tensor([1, machine.ranks])
     *steps, (save, stop) = machine.sum(torch.cat([rows, torch.tensor([flags])])).tolist()
     return steps, bool(save), bool(stop)

@@ -5,10 +5,8 @@ import os
 import random
 import shutil
 import subprocess
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Annotated, Any, Literal
@@ -94,12 +92,9 @@ def _threads_asked() -> int | None:
 
 
 class Machine:
-    """Jobs that share a process take turns: a job holds `turn`, and lets go of it only while it waits."""
-
-    def __init__(self, runtime: Runtime, bar: bool = True, turn: "threading.Lock | None" = None) -> None:
+    def __init__(self, runtime: Runtime, bar: bool = True) -> None:
         self.runtime = runtime
         self.bar = bar
-        self.turn = turn
         runtime.require_usable_gpu()
         several = int(os.environ.get("WORLD_SIZE", 1)) > 1
         # Left to itself, accelerate would run CPU ranks as unconnected copies, and take a Mac's untested MPS.
@@ -159,27 +154,9 @@ class Machine:
         if self.device.type != "cpu":
             getattr(torch, self.device.type).manual_seed(seed)
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        if self.turn:
-            self.turn.release()
-        try:
-            yield
-        finally:
-            if self.turn:
-                self.turn.acquire()
-
-    def to_host(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cuda:
-            computed = torch.cuda.Event(blocking=True)
-            computed.record()
-            with self.waiting():
-                computed.synchronize()
-        return tensor.cpu()
-
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over ranks, on the CPU."""
-        return self.to_host(self.accelerator.reduce(tensor.to(self.device), "sum") if self.ranks > 1 else tensor)
+        return (self.accelerator.reduce(tensor.to(self.device), "sum") if self.ranks > 1 else tensor).cpu()
 
     def from_main(self, number: int) -> int:
         return int(self.sum(torch.tensor([int(number) if self.is_main else 0])))

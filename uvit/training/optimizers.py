@@ -26,7 +26,7 @@ class Muon(AdamW):
         super().__init__(groups, lr, betas=(0.9, 0.95), eps=1e-7, fused=True)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for (_, pieces), parameters in group.get("stacks", {}).items():
                 if used := [each for each in parameters if each.grad is not None]:
@@ -55,7 +55,7 @@ class Muon(AdamW):
 
 
 def make_optimizer(model: nn.Module, recipe: Recipe, lr: Tensor) -> Any:
-    """Muon takes the matrices inside the blocks. `lr` is a tensor, so that a CUDA graph sees it change."""
+    """Muon takes the matrices inside the blocks. All groups share the tensor `lr`."""
     groups: dict[tuple[bool, bool], dict[str, Any]] = {}
     for name, parameter in model.named_parameters():
         spared = not recipe.decay_all and (parameter.ndim < 2 or name in ("cls_token", "pos_embed"))

@@ -1,14 +1,14 @@
 """The optimiser step: one global batch, over any number of ranks and micro-batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
-from itertools import islice
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uvit.data.feed import Batch
 from uvit.data.randomness import Stream, random_bits
 from uvit.system.errors import require
 from uvit.training import gpu
@@ -18,8 +18,6 @@ from uvit.training.micro_batches import batch_parts, micro_batch_for
 from uvit.training.optimizers import make_optimizer
 from uvit.training.recipes import Recipe
 from uvit.training.tasks import Task
-
-STEPS_BEFORE_RECORDING = 3  # they compile, and make the optimiser's state
 
 
 class Trainer:
@@ -46,9 +44,9 @@ class Trainer:
         self.scaler = torch.amp.GradScaler("cuda", enabled=self.precision == "fp16")
 
         is_one_pass = machine.ranks == len(self.parts) == 1 and not model.grad_checkpointing
-        self.replays = machine.device.type == "cuda" and is_one_pass and gpu.can_replay(model)
+        mixes = recipe.augmentation.mixup or recipe.augmentation.cutmix
+        self.replays = machine.device.type == "cuda" and is_one_pass and not mixes and gpu.can_replay(model)
         self.replay: gpu.Replay | None = None
-        self.steps_taken = 0
 
     def autocast(self) -> Any:
         half = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(self.precision)
@@ -62,27 +60,20 @@ class Trainer:
         positions = [batch * size + part for batch in range(start, start + last - first) for part in self.parts]
         batches = self.task.training(self.seed, epoch, size, positions)
         self.parallel.train()
-        for step in range(first, last):
-            self.lr.fill_(self.recipe.rate(step, self.steps_per_epoch))
-            micro_batches = (self.task.mixed(batch, self.seed, step) for batch in islice(batches, len(self.parts)))
-            if self.replays and self.steps_taken >= STEPS_BEFORE_RECORDING:
-                yield self._replayed(next(micro_batches), step)
-            else:
-                yield self.update(self._seeded(micro_batches, step))
-            self.steps_taken += 1
+        return (self.step(step, batches) for step in range(first, last))
 
-    def update(self, micro_batches: Iterable[tuple[Tensor, ...]]) -> Tensor:
-        """Forward, backward, clip and step."""
+    def step(self, step: int, batches: Iterator[Batch]) -> Tensor:
+        """Set the learning rate, go forward and backward over the micro-batches, clip, and update."""
         machine = self.machine
-        losses: list[Tensor] = []
-        for batch in micro_batches:
-            is_last = len(losses) == len(self.parts) - 1
-            with nullcontext() if is_last else machine.accelerator.no_sync(self.parallel):
-                with self.autocast():
-                    loss = self.task.loss(self.parallel, batch) / self.batch_size
-                # Every example weighs the same, however the batch was cut. Ranks' gradients are averaged.
-                self.scaler.scale(loss * machine.ranks).backward()
-            losses.append(loss.detach())
+        self.lr.fill_(self.recipe.rate(step, self.steps_per_epoch))
+        losses = []
+        for index in range(len(self.parts)):
+            batch = self.task.mixed(next(batches), self.seed, step)
+            if self.replays and not self.replay:
+                self.replay = gpu.Replay(self.forward_and_backward, batch, self.model)
+            machine.seed(int(random_bits(self.seed, Stream.DROPOUT, step, machine.rank, index)[0]))
+            with nullcontext() if index == len(self.parts) - 1 else machine.accelerator.no_sync(self.parallel):
+                losses.append((self.replay or self.forward_and_backward)(batch))
 
         self.scaler.unscale_(self.optimizer)
         norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
@@ -94,20 +85,12 @@ class Trainer:
         self.scaler.update()
         return torch.stack([torch.stack(losses).sum(), norm])
 
-    def _seed_of(self, step: int, micro_batch: int) -> int:
-        return int(random_bits(self.seed, Stream.DROPOUT, step, self.machine.rank, micro_batch)[0])
-
-    def _seeded(self, micro_batches: Iterable[Any], step: int) -> Iterator[Any]:
-        for index, batch in enumerate(micro_batches):
-            self.machine.seed(self._seed_of(step, index))
-            yield batch
-
-    def _replayed(self, batch: tuple[Tensor, ...], step: int) -> Tensor:
-        if self.replay is None:
-            for group in self.optimizer.param_groups:
-                group["capturable"] = True
-            self.replay = gpu.Replay(lambda recorded: self.update([recorded]), batch)
-        return self.replay(batch, self._seed_of(step, 0))
+    def forward_and_backward(self, batch: tuple[Tensor, ...]) -> Tensor:
+        with self.autocast():
+            loss = self.task.loss(self.parallel, batch) / self.batch_size
+        # Every example weighs the same, however the batch was cut. Ranks' gradients are averaged.
+        self.scaler.scale(loss * self.machine.ranks).backward()
+        return loss.detach()
 
     @torch.no_grad()
     def evaluate(self, exact: bool = False) -> dict[str, float]:
