@@ -20,10 +20,15 @@ from uvit.system import paths
 from uvit.system.errors import require, require_choice
 
 # The experiments that a notebook shows, where they are not just the one of its own name.
-SHOWN_BY = {"claims": tuple(EXPERIMENTS), "compare": ("controls",), "controls": ("controls", "muon", "qk_norm")}
-SHOWN_BY |= {"protocol": ("readings",), "text": ON_TEXT}
-SHOWN_BY |= {"headline": ("headline", "branches", "schedules")}
-SHOWN_BY |= {"leaderboard": ("stronger", "block_search", "leaderboard", "block_times")}
+SHOWN_BY = {
+    "claims": ("table2", "table3", "table4", "table5", "table6", "spread", "controls", "muon", "text"),
+    "compare": ("controls",),
+    "controls": ("controls", "muon", "qk_norm"),
+    "headline": ("headline", "branches", "schedules"),
+    "leaderboard": ("stronger", "block_search", "leaderboard", "block_times"),
+    "protocol": ("readings",),
+    "text": ON_TEXT,
+}
 
 
 @dataclass(frozen=True)

@@ -63,8 +63,9 @@ def workers(places: list[str | None]) -> Iterator[list[Any]]:
             if gpu is not None:
                 environment |= {"CUDA_VISIBLE_DEVICES": gpu, "UVIT_JOBS_ON_GPU": str(places.count(gpu))}
             ours, theirs = context.Pipe()
-            started.append(context.Process(target=_work, args=(theirs, environment)))
-            started[-1].start()
+            process = context.Process(target=_work, args=(theirs, environment))
+            process.start()
+            started.append(process)
             theirs.close()  # so that a killed worker is seen as the end of its pipe
             slots.append(ours)
         yield list(slots)
