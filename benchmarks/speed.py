@@ -267,7 +267,7 @@ def main(
             }
         else:
             contenders = {
-                **{f"baseline, {n} workers": [(plain_training, CORES, data_dir, pair, n)] for n in (0, half)},
+                f"baseline, {half} workers": [(plain_training, CORES, data_dir, pair, half)],
                 "the plain loop, side by side": [(plain_training, half, data_dir, (arch,), 0) for arch in pair],
                 "expert, side by side": [(expert_training, half, data_dir, (arch,)) for arch in pair],
                 "ours, side by side": [(our_training, half, data_dir, arch) for arch in pair],
