@@ -151,7 +151,8 @@ def as_a_reader(tmp_path, monkeypatch):
     for name in ("records", "weights"):
         shutil.copytree(ROOT / "results" / name, tmp_path / "results" / name)
     put(tmp_path / "my_module.py", examples("docs/extending.md", "python")[0])
-    put(tmp_path / "photo.jpg", encoded(picture(0), "JPEG"))
+    for name in ("photo.jpg", "photos/photo.jpg"):
+        put(tmp_path / name, encoded(picture(0), "JPEG"))
     for name in ("cifar10", "cifar100", "svhn", "stl10", "../data/pets"):
         class_folders(tmp_path / "DIR" / name, train=12, test=3)
     put(tmp_path / "DIR/shakespeare/input.txt", " ".join(map(str, range(1000))))

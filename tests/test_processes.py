@@ -58,7 +58,7 @@ def assert_same_to_rounding(ours, theirs):
 def test_the_bare_command_learns_the_digits(tmp_path):
     output = finish(start(*LAUNCH, "uvit/pretrain.py", cwd=ROOT))
     assert record_in(tmp_path / "results")["metrics"]["top1"] >= 90
-    assert "accelerate launch uvit/pretrain.py --budget paper" in output
+    assert "accelerate launch -m uvit.pretrain --budget paper" in output
 
 
 def test_two_ranks_equal_one_and_count_each_image_once(tmp_path):

@@ -263,14 +263,14 @@ def test_muons_first_update_is_the_quintic_of_the_singular_values_to_float32_pre
 
 
 def test_a_time_limit_after_a_skipped_step_still_saves(monkeypatch):
-    update = Trainer.update
+    take = Trainer.step
 
-    def skipping_the_first(self, micro_batches):
-        factor = 1 if self.steps_taken else math.inf
+    def skipping_the_first(self, step, batches):
+        factor = 1 if step else math.inf
         with self.model.cls_token.register_hook(lambda gradient: gradient * factor):
-            return update(self, micro_batches)
+            return take(self, step, batches)
 
-    monkeypatch.setattr(Trainer, "update", skipping_the_first)
+    monkeypatch.setattr(Trainer, "step", skipping_the_first)
     with pytest.raises(OutOfTime, match="stopped at step 2 of"):
         execute(tiny_job(), max_minutes=0)
     (path,) = Workspace().results.work_folder(tiny_job()).iterdir()
