@@ -12,8 +12,8 @@ import checkouts
 
 RUNS = {
     "small uViT": "--arch uvit --scale small",
-    "middle ViT": "--arch vit --scale base",
-    "middle uViT, Muon": "--arch uvit --scale base --optimizer muon",
+    "base ViT": "--arch vit --scale base",
+    "base uViT, Muon": "--arch uvit --scale base --optimizer muon",
 }
 
 

@@ -2,12 +2,12 @@
 
 The questions, fixed before their runs. The lead is uViT's top-1 less ViT's; a seed moves it by about half a point.
 
-1. Strong weight decay. Yes if some decay raises the smallest pair's lead by 2 points or more over a decay of 0.001,
-   and the largest pair's by less than half as much.
+1. Strong weight decay. Yes if some decay raises the small pair's lead by 2 points or more over a decay of 0.001,
+   and the large pair's by less than half as much.
 2. Its mechanism. Yes if, at that decay, the ViT's FFNs add less than half the accuracy that they add at 0.001.
 3. What is decayed, the initialisation, MixUp, and the number of classes. Each matters if changing it moves the lead by
-   2 points or more, in the same direction for the smallest and the middle pair.
-4. Faster early learning. Yes if under AdamW the middle pair's lead at 200 epochs is under half its lead at 20.
+   2 points or more, in the same direction for the small and the base pair.
+4. Faster early learning. Yes if under AdamW the base pair's lead at 200 epochs is under half its lead at 20.
 """
 
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ SUSPECTS: dict[str, dict[str, Any]] = {
     "10 classes": {"dataset": "cifar10"},
 }
 ON_IMAGENET: dict[str, dict[str, Any]] = {"The paper's recipe": {}, "Decay 0.05": {"weight_decay": 0.05}}
-# What the sweeps of the middle pair chose at 20 epochs.
+# What the sweeps of the base pair chose at 20 epochs.
 TUNED_RATES = {"AdamW": {"vit": 8e-3, "uvit": 2e-3}, "Muon": {"vit": 8e-3, "uvit": 4e-3}}
 LENGTHS = (20, 60, 200)
 TOY_SHAPES = {"vit": (6, 4, 76), "uvit": (6, 4, 128)}  # Table 2's first uViT, and the ViT of its size
@@ -75,7 +75,7 @@ def branches(chosen: Selection) -> Iterator[Entry]:
 
 
 def schedules(chosen: Selection) -> Iterator[Entry]:
-    """The middle pair, trained for longer at the learning rates that suit 20 epochs."""
+    """The base pair, trained for longer at the learning rates that suit 20 epochs."""
     for method, epochs, arch in product(TUNED_RATES, LENGTHS, PAIR) if chosen.budget.name == "laptop" else ():
         job = chosen.job(arch, epochs=epochs, optimizer=method.lower(), lr=TUNED_RATES[method][arch])
         yield chosen.entry(arch, "base", job, method)

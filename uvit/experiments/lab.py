@@ -52,7 +52,7 @@ def lab_job(chosen: Selection, arch: str, width: int | None, method: str, scale:
 
 
 def stronger(chosen: Selection) -> Iterator[Entry]:
-    """The largest pair under Muon, on the validation split, at the learning rates that suit the toy recipe."""
+    """The large pair under Muon, on the validation split, at the learning rates that suit the toy recipe."""
     for step, arch in product(STEPS, PAIR) if chosen.budget.name == "laptop" else ():
         job = chosen.job(arch, scale="large", optimizer="muon", lr=LAPTOP_RATES[arch]["large"], **STEPS[step])
         yield chosen.entry(arch, "large", replace(job, holdout=HOLDOUT), step)

@@ -17,7 +17,7 @@ READINGS: dict[str, dict[str, Any]] = {"100 epochs": {"epochs": 100, "warmup_epo
 
 
 def _settings(chosen: Selection, scales: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
-    """By default, the first data set of Table 5 and the middle pair."""
+    """By default, the first data set of Table 5 and the base pair."""
     budget = chosen.budget
     for dataset in chosen.datasets or budget.table5[:1]:
         for size in chosen.scales or scales or [budget.control_scale]:
