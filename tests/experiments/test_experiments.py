@@ -180,8 +180,7 @@ def test_every_committed_record_is_shown_by_an_experiment_and_names_its_code():
     for path in Results(ROOT / "results").paths():
         if path.parent.name == "records":
             record = read_record(path)
-            awaits_its_sweep = record.job.get("model", {}).get("qk_norm") and record.job["model"]["arch"] == "vit"
-            assert path.stem in shown or path.stem.startswith(THREE_HEADS) or awaits_its_sweep, path.name
+            assert path.stem in shown or path.stem.startswith(THREE_HEADS), path.name
             assert record.run["commit"], path.name
 
 

@@ -24,8 +24,8 @@ from uvit.runs.sweep import HOLDOUT
 
 # The large recipe's optimiser, with the one learning rate at which all six laptop models train.
 LARGE_OPTIMISER: dict[str, Any] = {"lr": 2e-3, "clip_norm": 1.0, "warmup_start": 0.0, "min_lr": 0.0}
-# With the last, the product of learning rate, decay and steps is the paper's 84.
-DECAYS = (0.001, 0.1, 0.3, 1.5, 6.0)
+# With 6, the product of learning rate, decay and steps is the paper's 84. Both small models break down well before it.
+DECAYS = {"small": (0.001, 0.1, 0.3, 1.5, 6.0), "base": (0.001, 0.1, 0.3, 1.5), "large": (0.001, 0.1, 0.3, 1.5)}
 PAPER_DECAY = 0.3
 SUSPECTS: dict[str, dict[str, Any]] = {
     "Decay on matrices only": {"decay_all": False},
@@ -57,8 +57,9 @@ def headline(chosen: Selection) -> Iterator[Entry]:
         for (method, settings), arch in product(ON_IMAGENET.items(), PAIR):
             yield chosen.entry(arch, "small", chosen.job(arch, scale="small", **settings), method)
     elif chosen.budget.name == "laptop":
-        for decay, scale in product(DECAYS, chosen.scales or SCALES):
-            yield from screened(chosen, "Large recipe", scale, decay)
+        for scale in chosen.scales or SCALES:
+            for decay in DECAYS[scale]:
+                yield from screened(chosen, "Large recipe", scale, decay)
         for (suspect, settings), scale in product(SUSPECTS.items(), chosen.scales or SCALES[:2]):
             yield from screened(chosen, suspect, scale, PAPER_DECAY, **settings)
 
