@@ -2,9 +2,11 @@ import copy
 
 import pytest
 import torch
+from harness import execute, tiny_job
 
 import uvit
 from uvit.analysis.branches import branch_sizes, ffn_ablations
+from uvit.runs.job import Job
 
 
 def model_and_images(arch):
@@ -34,15 +36,21 @@ def test_switching_the_ffns_off_is_zeroing_their_last_layer():
     for block in zeroed.blocks:
         block.mlp.fc2.weight.zero_()
         block.mlp.fc2.bias.zero_()
-    scores = ffn_ablations(model, images[:1], lambda: zip(images.split(64), labels.split(64), strict=True))
+    scores = ffn_ablations(model, images[:1], list(zip(images.split(64), labels.split(64), strict=True)))
     assert scores["top1"] == 100
     assert scores["top1_without_ffns"] == pytest.approx(100 * (zeroed(images).argmax(1) == labels).float().mean())
     assert scores["top1_without_ffns"] < 100
     # The mean output over one image is that image's own.
-    assert ffn_ablations(model, images[:1], lambda: [(images[:1], labels[:1])])["top1_with_mean_ffns"] == 100
+    assert ffn_ablations(model, images[:1], [(images[:1], labels[:1])])["top1_with_mean_ffns"] == 100
 
 
 def test_a_uvit_has_no_ffn_to_measure():
     model, images = model_and_images("uvit")
     assert all(list(sizes) == ["attention"] for sizes in branch_sizes(model, images))
-    assert list(ffn_ablations(model, images, lambda: [(images, torch.zeros(200))])) == ["top1"]
+    assert list(ffn_ablations(model, images, [(images, torch.zeros(200))])) == ["top1"]
+
+
+def test_the_whole_model_scores_as_its_training_record_says():
+    training = tiny_job(arch="vit", epochs=6)
+    looked = execute(Job(kind="branches", parent=training, dataset=training.dataset))
+    assert looked.metrics["top1"] == pytest.approx(execute(training).metrics["top1"]) and looked.metrics["top1"] > 20

@@ -1,6 +1,5 @@
 """How much a layer's attention and its FFN add: to the residual stream, and to the model's accuracy."""
 
-from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -34,9 +33,7 @@ def _put(constant: Tensor, module: nn.Module, inputs: Any, output: Tensor) -> Te
 
 
 @torch.no_grad()
-def ffn_ablations(
-    model: Any, images: Tensor, batches: Callable[[], Iterable[tuple[Tensor, Tensor]]]
-) -> dict[str, float]:
+def ffn_ablations(model: Any, images: Tensor, batches: list[tuple[Tensor, Tensor]]) -> dict[str, float]:
     """Top-1 of the whole model, with its FFNs switched off, and with each replaced by its mean output on `images`.
 
     The last keeps the shift that later layers expect, and loses only what depends on the image.
@@ -48,7 +45,7 @@ def ffn_ablations(
         with ExitStack() as hooks:
             for ffn, constant in constants.items():
                 hooks.enter_context(ffn.register_forward_hook(partial(_put, constant)))
-            hits = torch.cat([model(inputs).argmax(1) == labels for inputs, labels in batches()])
+            hits = torch.cat([model(inputs).argmax(1) == labels for inputs, labels in batches])
         return 100 * int(hits.sum()) / len(hits)
 
     if not ffns:

@@ -1,7 +1,6 @@
 """Running the jobs that only look at a model: mask scores, attention maps, histograms, layers and branches."""
 
 from collections.abc import Iterable
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,6 +13,7 @@ from uvit.analysis.attention import cls_attention
 from uvit.analysis.branches import branch_sizes, ffn_ablations
 from uvit.analysis.histograms import block_summary
 from uvit.analysis.layers import layer_statistics
+from uvit.analysis.predict import class_names
 from uvit.analysis.segmentation import ImageScore, SegmentationTally, centred_blob
 from uvit.data.bundled import sample_images
 from uvit.data.feed import normalise
@@ -65,9 +65,12 @@ def analyse(job: Job, model: Any, data: Any, machine: Machine) -> dict[str, Any]
         return {"metrics": {"evaluated": len(maps)}, "details": {"maps": dict(zip(photos, maps, strict=True))}}
     if job.kind == "histograms":
         return {"details": {"layers": [block_summary(block) for block in model.blocks]}}
-    batches = partial(feed_for(model, data, machine).plain, data.test, LAYER_IMAGES)
-    images, _ = next(batches())
+    feed = feed_for(model, data, machine)
+    images, _ = next(feed.plain(data.test, LAYER_IMAGES))
     if job.kind == "branches":
+        # A saved model numbers its classes as the data's files do, which is not the order of training.
+        numbers = torch.tensor([class_names(model).index(name) for name in data.classes], device=machine.device)
+        batches = [(inputs, numbers[labels]) for inputs, labels in feed.plain(data.test, LAYER_IMAGES)]
         metrics = ffn_ablations(model, images, batches) | {"evaluated": len(data.test)}
         return {"metrics": metrics, "details": {"layers": branch_sizes(model, images)}}
     statistics = [layer_statistics(model, images, layer) for layer in range(len(model.blocks))]
