@@ -5,6 +5,8 @@ import json
 import pandas as pd
 from harness import ROOT
 
+import uvit
+
 
 def says(name, *phrases):
     first = json.loads((ROOT / f"notebooks/{name}.ipynb").read_bytes())["cells"][0]
@@ -62,3 +64,17 @@ def test_text():
     assert says("text", "uViT's block has the higher loss at every size", "It does beat xViT")
     loss = table("text_laptop").pivot(index="Scale", columns="Model", values="Loss")
     assert ((loss.ViT < loss.uViT) & (loss.uViT < loss.xViT)).all()
+
+
+def test_the_headline():
+    assert says(
+        "headline", "In our small pair", "no weight decay raises the lead by as much as a point", "both break down"
+    )
+    small = table("headline_decay_table").query("Scale == 'small'").set_index("Weight decay")
+    assert len(small) == 5 and small.Lead.max() - small.Lead[0.001] < 1
+    assert small.ViT.is_monotonic_decreasing and small.uViT.is_monotonic_decreasing and small.uViT.iloc[-1] < 3
+
+    runs = uvit.records(ROOT / "results").query("kind == 'train' and clip_norm == 1 and dataset == 'cifar100'")
+    runs = runs.query("decay_all == True and init.isna() and mixup == 0 and dim < 48")
+    top1 = runs.pivot(index=["weight_decay", "seed"], columns="arch", values="top1")
+    assert small.Lead.tolist() == (top1.uvit - top1.vit).groupby("weight_decay").mean().round(2).tolist()
