@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import papermill
 import pytest
@@ -51,7 +52,8 @@ def test_each_printed_command_asks_for_its_own_job(typed, budget):
         assert list(Plan(choice.entries(workspace), workspace, ids=choice.job).known) == [job]
 
 
-def test_a_printed_command_runs_as_typed_and_on_two_ranks(tmp_path, typed):
+def test_a_printed_command_runs_as_typed_and_on_two_ranks(tmp_path, typed, monkeypatch):
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)  # as an active environment does
     first, second, *_ = typed("uvit", "plan", "table2", "--seeds", 3, "--commands").splitlines()
     stopped = subprocess.run(f"{first} --max-minutes 0", shell=True, capture_output=True, text=True, cwd=ROOT)
     assert "The same command goes on" in stopped.stdout, stopped.stderr
