@@ -8,23 +8,23 @@ import torch
 from torch import Tensor, nn
 
 
-def _outputs(model: Any, modules: list[nn.Module], images: Tensor) -> list[Tensor]:
+def _outputs(model: Any, modules: list[nn.Module], images: Tensor) -> dict[nn.Module, Tensor]:
     seen: dict[nn.Module, Tensor] = {}
     with ExitStack() as hooks:
         for module in modules:
             hooks.enter_context(module.register_forward_hook(lambda module, _, output: seen.update({module: output})))
         model(images)
-    return [seen[module] for module in modules]
+    return seen
 
 
 @torch.no_grad()
 def branch_sizes(model: Any, images: Tensor) -> list[dict[str, float]]:
     """For each layer, the norm of each branch's output over that of the stream which leaves the layer."""
+    outputs = _outputs(model, [module for block in model.blocks for module in (block, *block.children())], images)
     sizes = []
     for block in model.blocks:
         branches = {"attention": block.attn} | ({"ffn": block.mlp} if hasattr(block, "mlp") else {})
-        stream, *outputs = _outputs(model, [block, *branches.values()], images)
-        sizes.append({name: float(each.norm() / stream.norm()) for name, each in zip(branches, outputs, strict=True)})
+        sizes.append({name: float(outputs[each].norm() / outputs[block].norm()) for name, each in branches.items()})
     return sizes
 
 
@@ -39,7 +39,7 @@ def ffn_ablations(model: Any, images: Tensor, batches: list[tuple[Tensor, Tensor
     The last keeps the shift that later layers expect, and loses only what depends on the image.
     """
     ffns = [block.mlp for block in model.blocks if hasattr(block, "mlp")]
-    means = {ffn: output.mean(0) for ffn, output in zip(ffns, _outputs(model, ffns, images), strict=True)}
+    means = {ffn: output.mean(0) for ffn, output in _outputs(model, ffns, images).items()}
 
     def top1(constants: dict[nn.Module, Tensor]) -> float:
         with ExitStack() as hooks:

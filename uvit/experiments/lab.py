@@ -1,4 +1,4 @@
-"""The block lab: the strongest recipe that we found for ViT and uViT, the search for a better block, and the
+"""The block lab: the search for a stronger recipe for ViT and uViT, the search for a better block, and the
 leaderboard. All are on CIFAR-100 at the laptop budget."""
 
 import tomllib
@@ -8,13 +8,12 @@ from itertools import product
 from typing import Any
 
 from uvit.experiments.presets import LAPTOP_RATES, SCALES
-from uvit.experiments.selection import NAMES, PAIR, Selection
+from uvit.experiments.selection import NAMES, OPTIMIZERS, PAIR, Selection
 from uvit.runs.comparison import Entry
 from uvit.runs.job import Job
 from uvit.runs.sweep import HOLDOUT
 from uvit.system.paths import SOURCES
 
-OPTIMISERS = ("AdamW", "Muon")
 FAN_IN: dict[str, Any] = {"split_qkv": True, "init": "fan_in"}
 # Each step keeps those before it.
 STEPS: dict[str, dict[str, Any]] = {
@@ -26,7 +25,7 @@ STEPS: dict[str, dict[str, Any]] = {
 RECIPE = STEPS["Decay 0.1 on matrices"]
 SWEEP_CENTRES = {"small": 8e-3, "base": 4e-3, "large": 2e-3}
 
-# The variants of wide.py that were tried: their arguments, and the widths that match the ViT's three sizes.
+# The variants of wide.py to try: their arguments, and the widths that match the ViT's three sizes.
 VARIANTS = {
     "keys=0.5, values=2": (36, 72, 148),
     "keys=0.5, values=2, own=0": (36, 72, 148),
@@ -44,11 +43,11 @@ def entrants() -> dict[str, dict[str, Any]]:
     return tomllib.loads((SOURCES / "notebooks/blocks/entrants.toml").read_text(encoding="utf-8"))
 
 
-def lab_job(chosen: Selection, arch: str, width: int | None, method: str, scale: str, **settings: Any) -> Job:
+def lab_job(chosen: Selection, arch: str, width: int | None, method: str, scale: str) -> Job:
     """`arch` is one of ours, or a class in notebooks/blocks."""
     own: dict[str, Any] = {"optimizer": method.lower(), "split_qkv": method == "Muon", "lr": SWEEP_CENTRES[scale]}
     arch = arch if arch in NAMES else f"notebooks.blocks.{arch}"
-    return chosen.job(arch, scale=scale, embed_dim=width, **RECIPE | own | settings)
+    return chosen.job(arch, scale=scale, embed_dim=width, **RECIPE | own)
 
 
 def stronger(chosen: Selection) -> Iterator[Entry]:
@@ -68,7 +67,8 @@ def block_search(chosen: Selection) -> Iterator[Entry]:
 def leaderboard(chosen: Selection) -> Iterator[Entry]:
     models: dict[str, Any] = {NAMES[arch]: {"block": arch, "widths": dict.fromkeys(SCALES)} for arch in PAIR}
     models |= entrants()
-    for method, scale in product(OPTIMISERS, chosen.scales or SCALES) if chosen.budget.name == "laptop" else ():
+    scales = (chosen.scales or SCALES) if chosen.budget.name == "laptop" else ()
+    for method, scale in product(OPTIMIZERS.values(), scales):
         centre = SWEEP_CENTRES[scale]
         for name, model in models.items():
             if scale in model["widths"]:
