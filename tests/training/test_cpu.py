@@ -149,7 +149,7 @@ def test_dropout_spares_attention_weights_and_hidden_units():
 
 @pytest.mark.parametrize("flags", [{"arch": "uvit"}, {"arch": "vit"}, {"arch": "vit", "qkv_bias": False}])
 def test_onednn_gives_the_plain_outputs_and_gradients(monkeypatch, flags):
-    monkeypatch.setattr(cpu, "prefers_onednn", lambda name: True)
+    monkeypatch.setattr(cpu, "mkl_is_slow", lambda name: True)
     monkeypatch.setattr(cpu, "FEWEST_ONEDNN_PRODUCTS", 1)
     plain, images = uvit.create_model(**flags, depth=3, num_heads=2, embed_dim=24), torch.randn(5, 3, 32, 32)
     fast = fast_model(copy.deepcopy(plain), Machine(Runtime()))
@@ -214,7 +214,7 @@ def test_compiling_without_a_compiler_says_what_to_install(monkeypatch):
 )
 def test_onednn_is_chosen_only_where_it_pays(monkeypatch, name, capability, switched):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    assert cpu.prefers_onednn(name) == switched
+    assert cpu.mkl_is_slow(name) == switched
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")

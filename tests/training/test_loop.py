@@ -30,7 +30,7 @@ import uvit
 from uvit.data.mixing import mix
 from uvit.runs.workspace import Workspace
 from uvit.system.errors import OutOfTime, UvitError
-from uvit.training import provenance
+from uvit.training import cpu, provenance
 from uvit.training.checkpoints import Checkpoints, read_checkpoint
 from uvit.training.optimizers import make_optimizer
 from uvit.training.recipes import RECIPES
@@ -226,7 +226,8 @@ def test_a_loss_scaler_changes_nothing_and_is_resumed():
 
 
 @pytest.mark.parametrize("split", [None, True])
-def test_muon_is_timms_on_the_blocks_matrices_and_adamw_on_the_rest(monkeypatch, split):
+@pytest.mark.parametrize("kernels", [{}, {torch.baddbmm: cpu.numpy_baddbmm}], ids=["torch", "numpy"])
+def test_muon_is_timms_on_the_blocks_matrices_and_adamw_on_the_rest(monkeypatch, split, kernels):
     monkeypatch.setattr(
         "timm.optim.muon.zeropower_via_newtonschulz", partial(zeropower_via_newtonschulz, dtype=torch.float32)
     )
@@ -237,7 +238,7 @@ def test_muon_is_timms_on_the_blocks_matrices_and_adamw_on_the_rest(monkeypatch,
     pieces = {name: 3 if split and "qkv.weight" in name else 1 for name in named}
     theirs = {name: [piece.detach().clone() for piece in named[name].chunk(pieces[name])] for name in named}
     groups = [{"params": theirs[name], "use_fallback": name not in matrices} for name in named]
-    optimizers = make_optimizer(model, recipe, torch.tensor(0.01)), Muon(groups, 0.01, weight_decay=0.5)
+    optimizers = make_optimizer(model, recipe, torch.tensor(0.01), kernels), Muon(groups, 0.01, weight_decay=0.5)
     for _ in range(4):
         for name, parameter in named.items():
             parameter.grad = torch.randn_like(parameter)

@@ -83,10 +83,18 @@ def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
     return F.linear(input, weight, bias)
 
 
-def prefers_onednn(cpu_name: str) -> bool:
+def mkl_is_slow(cpu_name: str) -> bool:
     """torch's default, MKL, runs AMD's AVX-512 CPUs at half their speed. With only AVX2 it is at least as fast."""
     is_there = hasattr(torch.ops.mkldnn, "_linear_pointwise")
     return is_there and "AMD" in cpu_name and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+@np.errstate(all="ignore")  # a step that overflows is the loop's to report
+def numpy_baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float, alpha: float, out: Tensor) -> Tensor:
+    """For Muon's stacks of small matrices, which oneDNN would take one at a time."""
+    product = torch.from_numpy(batch1.numpy() @ np.ascontiguousarray(batch2.numpy()))
+    torch.mul(product, alpha, out=out)
+    return out.add_(input, alpha=beta) if beta else out
 
 
 def attention(
@@ -145,4 +153,8 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 
 def kernels(cpu_name: str) -> dict[Any, Any]:
     chosen = {F.dropout: dropout, F.scaled_dot_product_attention: attention, F.gelu: gelu, Tensor.unbind: unbind}
-    return chosen | {F.linear: onednn_linear} if prefers_onednn(cpu_name) else chosen
+    return chosen | {F.linear: onednn_linear} if mkl_is_slow(cpu_name) else chosen
+
+
+def muon_kernels(cpu_name: str) -> dict[Any, Any]:
+    return {torch.baddbmm: numpy_baddbmm} if mkl_is_slow(cpu_name) and torch.get_num_threads() == 1 else {}

@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 
-def _pair_products(keys: np.ndarray, queries: np.ndarray) -> np.ndarray:
+def _pair_products(keys: np.ndarray, queries: np.ndarray, scale: float) -> np.ndarray:
     """As (key, batch, head, query): a sum over keys then adds a few long rows, not a short row for each query."""
     batch, heads, count, _ = queries.shape
     products = np.empty((keys.shape[2], batch, heads, count), keys.dtype)
-    np.matmul(keys, queries.mT, out=_by_head(products))
+    columns = np.multiply(queries.mT, scale, order="C")  # BLAS multiplies by a small transpose slowly
+    np.matmul(keys, columns, out=_by_head(products))
     return products
 
 
@@ -39,9 +40,8 @@ class ShortAttention(torch.autograd.Function):
     @np.errstate(all="ignore")  # a step that overflows is the loop's to report
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         q, k, v = query.numpy(), key.numpy(), value.numpy()
-        weights = _pair_products(k, q)
+        weights = _pair_products(k, q, q.shape[-1] ** -0.5 / math.log(2))
         weights -= weights.max(0)
-        weights *= q.shape[-1] ** -0.5 / math.log(2)
         shared = torch.from_numpy(weights).exp2_()  # the quickest exponential of either library
         weights *= 1 / weights.sum(0)
         ctx.save_for_backward(query, key, value, shared)
@@ -53,8 +53,7 @@ class ShortAttention(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
         q, k, v, weights, of_output = (each.numpy() for each in (*ctx.saved_tensors, gradient))
         of_value = _mix(_by_head(weights), of_output)
-        of_logits = _pair_products(v, of_output)
+        of_logits = _pair_products(v, of_output, q.shape[-1] ** -0.5)
         of_logits -= np.einsum("k...,k...->...", of_logits, weights)
         of_logits *= weights
-        of_logits *= q.shape[-1] ** -0.5
         return _mix(_by_head(of_logits).mT, k), _mix(_by_head(of_logits), q), of_value

@@ -23,7 +23,7 @@ COMPILED_SHAPES = 1024  # torch stops compiling after eight, and one process tra
 Kernels = dict[Any, Any]  # functions of torch, and ours to call in their place
 
 
-class _Replacing(TorchFunctionMode):
+class Replacing(TorchFunctionMode):
     def __init__(self, kernels: Kernels) -> None:
         super().__init__()
         self.kernels = kernels
@@ -41,7 +41,7 @@ class WithKernels(nn.Module):
         self.kernels = kernels
 
     def forward(self, x: Tensor, **keywords: Any) -> Tensor:
-        with _Replacing(self.kernels):
+        with Replacing(self.kernels):
             return self.layer(x, **keywords)
 
 

@@ -7,6 +7,7 @@ from timm.optim.muon import _COEFFICIENTS, get_lr_scale, zeropower_via_newtonsch
 from torch import Tensor, nn
 from torch.optim import AdamW
 
+from uvit.training.fast_model import Kernels, Replacing
 from uvit.training.recipes import Recipe
 
 MOMENTUM = 0.95
@@ -22,8 +23,9 @@ class Muon(AdamW):
 
     found_inf: Tensor | None = None  # as for torch's fused optimisers: 1 skips the update
 
-    def __init__(self, groups: list[dict[str, Any]], lr: Tensor) -> None:
+    def __init__(self, groups: list[dict[str, Any]], lr: Tensor, kernels: Kernels) -> None:
         super().__init__(groups, lr, betas=(0.9, 0.95), eps=1e-7, fused=True)
+        self.kernels = kernels
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -48,13 +50,14 @@ class Muon(AdamW):
         torch._foreach_copy_(buffers, momentum.unbind())
 
         matrices = momentum.view(pieces * len(parameters), -1, momentum.shape[-1])
-        orthogonal = zeropower_via_newtonschulz(matrices, len(NEWTON_SCHULZ), NEWTON_SCHULZ, dtype=momentum.dtype)
+        with Replacing(self.kernels):
+            orthogonal = zeropower_via_newtonschulz(matrices, len(NEWTON_SCHULZ), NEWTON_SCHULZ, dtype=momentum.dtype)
         updates = orthogonal.reshape(momentum.shape).contiguous() * (lr * get_lr_scale(matrices.shape))
         torch._foreach_mul_(parameters, 1 - lr * weight_decay)
         torch._foreach_sub_(parameters, updates.unbind())
 
 
-def make_optimizer(model: nn.Module, recipe: Recipe, lr: Tensor) -> Any:
+def make_optimizer(model: nn.Module, recipe: Recipe, lr: Tensor, muon_kernels: Kernels) -> Any:
     """Muon takes the matrices inside the blocks. All groups share the tensor `lr`."""
     groups: dict[tuple[bool, bool], dict[str, Any]] = {}
     for name, parameter in model.named_parameters():
@@ -66,4 +69,4 @@ def make_optimizer(model: nn.Module, recipe: Recipe, lr: Tensor) -> Any:
             pieces = 3 if recipe.split_qkv and name.endswith(".qkv.weight") and len(parameter) % 3 == 0 else 1
             group.setdefault("stacks", {}).setdefault((parameter.shape, pieces), []).append(parameter)
     settings = list(groups.values())
-    return Muon(settings, lr) if recipe.optimizer else AdamW(settings, lr, fused=True)
+    return Muon(settings, lr, muon_kernels) if recipe.optimizer else AdamW(settings, lr, fused=True)

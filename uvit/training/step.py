@@ -11,7 +11,7 @@ from torch import Tensor
 from uvit.data.feed import Batch
 from uvit.data.randomness import Stream, random_bits
 from uvit.system.errors import require
-from uvit.training import gpu
+from uvit.training import cpu, gpu
 from uvit.training.fast_model import fast_model
 from uvit.training.machine import Machine
 from uvit.training.micro_batches import batch_parts, micro_batch_for
@@ -40,7 +40,8 @@ class Trainer:
         self.parallel = machine.accelerator.prepare_model(self.fast) if machine.ranks > 1 else self.fast
         self.parameters = list(model.parameters())
         self.lr = torch.tensor(recipe.lr, device=machine.device)
-        self.optimizer = make_optimizer(model, recipe, self.lr)
+        muon_kernels = cpu.muon_kernels(machine.hardware) if machine.device.type == "cpu" else {}
+        self.optimizer = make_optimizer(model, recipe, self.lr, muon_kernels)
         self.scaler = torch.amp.GradScaler("cuda", enabled=self.precision == "fp16")
 
         is_one_pass = machine.ranks == len(self.parts) == 1 and not model.grad_checkpointing
