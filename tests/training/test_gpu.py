@@ -81,7 +81,7 @@ def gradients(trainer, step):
     batch = next(trainer.task.training(0, 0, trainer.batch_size, trainer.parts))
     trainer.fast.train().zero_grad()
     trainer.machine.seed(step)
-    trainer.task.loss(trainer.fast, batch).backward()
+    trainer.task.loss(trainer.fast, batch, trainer.seed, 0).backward()
     # The softmax ignores a shift of all keys, so that gradient is only rounding.
     return [each.grad.clone() for name, each in trainer.model.named_parameters() if "k_norm.bias" not in name]
 

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import flex_attention
 
+from uvit.data.feed import Batch
+
 # Larger tiles save a quarter of the kernel's time at 577 tokens, but need shared memory that a consumer GPU may lack.
 TILES: Any = {"FORCE_USE_FLEX_ATTENTION": True, "BLOCK_M": 32, "BLOCK_N": 16, "num_warps": 1, "num_stages": 2}
 TILES |= {"BLOCK_M1": 16, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 16}  # of the backward pass
 WARM_UP_PASSES = 3
-Batch = tuple[Tensor, ...]
 
 
 def has_tiles() -> bool:
@@ -57,7 +58,7 @@ class Replay:
     """A forward and backward pass, recorded once as a CUDA graph. Dropout still follows the generator's seed."""
 
     def __init__(self, backward: Callable[[Batch], Tensor], batch: Batch, model: nn.Module) -> None:
-        self.batch = tuple(part.clone() for part in batch)
+        self.batch = batch[0].clone(), batch[1].clone()
         self.graph = torch.cuda.CUDAGraph()
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -67,14 +68,15 @@ class Trainer:
         """Set the learning rate, go forward and backward over the micro-batches, clip, and update."""
         machine = self.machine
         self.lr.fill_(self.recipe.rate(step, self.steps_per_epoch))
+        forward_and_backward = partial(self.forward_and_backward, step)
         losses = []
         for index in range(len(self.parts)):
-            batch = self.task.mixed(next(batches), self.seed, step)
+            batch = next(batches)
             if self.replays and not self.replay:
-                self.replay = gpu.Replay(self.forward_and_backward, batch, self.model)
+                self.replay = gpu.Replay(forward_and_backward, batch, self.model)
             machine.seed(int(random_bits(self.seed, Stream.DROPOUT, step, machine.rank, index)[0]))
             with nullcontext() if index == len(self.parts) - 1 else machine.accelerator.no_sync(self.parallel):
-                losses.append((self.replay or self.forward_and_backward)(batch))
+                losses.append((self.replay or forward_and_backward)(batch))
 
         self.scaler.unscale_(self.optimizer)
         norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
@@ -86,9 +88,9 @@ class Trainer:
         self.scaler.update()
         return torch.stack([torch.stack(losses).sum(), norm])
 
-    def forward_and_backward(self, batch: tuple[Tensor, ...]) -> Tensor:
+    def forward_and_backward(self, step: int, batch: Batch) -> Tensor:
         with self.autocast():
-            loss = self.task.loss(self.parallel, batch) / self.batch_size
+            loss = self.task.loss(self.parallel, batch, self.seed, step) / self.batch_size
         # Every example weighs the same, however the batch was cut. Ranks' gradients are averaged.
         self.scaler.scale(loss * self.machine.ranks).backward()
         return loss.detach()

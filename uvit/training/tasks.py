@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -38,11 +39,7 @@ class Task(ABC):
         share = math.ceil(self.evaluated / ranks)
         return math.ceil(share / math.ceil(share / most))
 
-    def mixed(self, batch: Batch, seed: int, step: int) -> tuple[Tensor, ...]:
-        """What `loss` takes."""
-        return batch
-
-    def loss(self, model: torch.nn.Module, batch: tuple[Tensor, ...]) -> Tensor:
+    def loss(self, model: torch.nn.Module, batch: Batch, seed: int, step: int) -> Tensor:
         """Summed over the batch's examples."""
         inputs, labels = batch
         summed = F.cross_entropy(model(inputs).float().flatten(0, -2), labels.flatten(), reduction="sum")
@@ -63,22 +60,11 @@ class Images(Task):
     def evaluation(self, batch_size: int, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
         return self.feed.plain(self.feed.data.test, batch_size, rank, ranks)
 
-    def mixed(self, batch: Batch, seed: int, step: int) -> tuple[Tensor, ...]:
-        settings = self.recipe.augmentation
-        if not (settings.mixup or settings.cutmix):
-            return batch
-        images, partners, own = mix(*batch, settings, seed, step)
-        return images, batch[1], partners, torch.full((), own, device=images.device)
-
-    def loss(self, model: torch.nn.Module, batch: tuple[Tensor, ...]) -> Tensor:
-        images, labels, *mixing = batch
+    def loss(self, model: torch.nn.Module, batch: Batch, seed: int, step: int) -> Tensor:
+        images, partners, own = mix(*batch, self.recipe.augmentation, seed, step)
         logits = model(images).float()
-        smoothing = self.recipe.label_smoothing
-        loss = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
-        if not mixing:
-            return loss
-        partners, own = mixing
-        return own * loss + (1 - own) * F.cross_entropy(logits, partners, reduction="sum", label_smoothing=smoothing)
+        against = partial(F.cross_entropy, logits, reduction="sum", label_smoothing=self.recipe.label_smoothing)
+        return against(batch[1]) if own == 1 else own * against(batch[1]) + (1 - own) * against(partners)
 
 
 class Features(Task):
