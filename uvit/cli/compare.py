@@ -10,7 +10,7 @@ from uvit.cli.planning import Plan, Schedule
 from uvit.experiments.paper import entries
 from uvit.experiments.presets import BUDGETS, BudgetName, Scale, default_budget
 from uvit.experiments.selection import Selection
-from uvit.models.matching import MATCH_TOLERANCE, MEASURES, mismatch
+from uvit.models.matching import MATCH_TOLERANCE, MEASURES, mismatch, mismatch_in_words
 from uvit.runs.comparison import Entry
 from uvit.runs.workspace import Workspace
 from uvit.system import paths
@@ -79,10 +79,7 @@ def _print_mismatches(listed: list[Entry], workspace: Workspace) -> None:
         classes, _ = workspace.describe(first.job.dataset, first.job.folder)
         assert entry.job.model
         if abs(gap := mismatch(entry.job.model, first.job.model, classes, MEASURES[entry.matched])) > MATCH_TOLERANCE:
-            more = f"{abs(gap):.1%} {'more' if gap > 0 else 'fewer'} {entry.matched.replace('flops', 'FLOPs')}"
-            lines.append(
-                f"{entry.model} has {more} than {first.model} at the {entry.group} size: no width comes closer."
-            )
+            lines.append(mismatch_in_words(entry.model, f"{first.model} at the {entry.group} size", gap, entry.matched))
     for line in dict.fromkeys(lines):
         print(line)
 
@@ -93,5 +90,5 @@ def _show(chosen: Selection, here: Any, folder: Path) -> None:
     from uvit.report.comparison import write_files
 
     stem, blocks, leads = write_files(*collect("compare", chosen, [here]), folder)
-    print("", blocks, *blocks.background, *blocks.comments, "", leads, sep="\n")
+    print("", blocks, *blocks.background, *blocks.in_every_row.values(), "", leads, sep="\n")
     print(f"These tables, and a plot of the search, are in {paths.shown(stem)}*")

@@ -19,6 +19,11 @@ def mismatch(spec: ModelSpec, reference: ModelSpec, num_classes: int, measure: M
     return measure(spec, num_classes) / measure(reference, num_classes) - 1
 
 
+def mismatch_in_words(model: str, reference: str, excess: float, matched: str) -> str:
+    size = f"{abs(excess):.1%} {'more' if excess > 0 else 'fewer'} {matched.replace('flops', 'FLOPs')}"
+    return f"{model} has {size} than {reference}: no width that it can take comes within {MATCH_TOLERANCE:.0%}."
+
+
 def is_matched(spec: ModelSpec, reference: ModelSpec, num_classes: int, measure: Measure = count_parameters) -> bool:
     return abs(mismatch(spec, reference, num_classes, measure)) <= MATCH_TOLERANCE
 

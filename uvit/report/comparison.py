@@ -9,11 +9,10 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from uvit.experiments.selection import OPTIMIZERS
-from uvit.models.matching import MATCH_TOLERANCE
+from uvit.models.matching import MATCH_TOLERANCE, mismatch_in_words
 from uvit.report import footnotes, style
 from uvit.report.formats import Table
 from uvit.report.intervals import mean_and_interval
-from uvit.report.paper_table import PaperTable
 from uvit.report.tables import HEADINGS, KEYS, SETTING, make_table, paired_leads, results_table
 from uvit.report.training_plots import rate_curves
 from uvit.runs.job import digest
@@ -134,12 +133,12 @@ def _with_interval(text: pd.DataFrame, lead: str) -> pd.Series:
 def _mismatches(cells: pd.DataFrame, models: pd.DataFrame, baseline: str) -> list[str]:
     notes = []
     for (_, _, scale), section in models.groupby(SETTING, sort=False, observed=True):
-        column, word = SIZES[section.matched.iloc[0]]
+        matched = section.matched.iloc[0]
+        column = SIZES[matched][0]
         sizes = cells.reindex(columns=[column])[column][section.index].astype(float).set_axis(section.model)
         where = f" at the {scale} size" * (models.scale.nunique() > 1)
         notes += [
-            f"{model} has {abs(excess):.1%} {'more' if excess > 0 else 'fewer'} {word} than {baseline}{where}: "
-            f"no width that it can take comes within {MATCH_TOLERANCE:.0%}."
+            mismatch_in_words(model, baseline + where, excess, matched)
             for model, excess in (sizes / sizes[baseline] - 1).items()
             if abs(excess) > MATCH_TOLERANCE
         ]
@@ -153,7 +152,7 @@ def _timing(runs: pd.DataFrame) -> list[str]:
     return [f"Seconds are the median for one training, on {_listed(hardware, 'or')}.{caution}"]
 
 
-def blocks_table(runs: pd.DataFrame, baseline: str, name: str | None = None) -> PaperTable:
+def blocks_table(runs: pd.DataFrame, baseline: str, name: str | None = None) -> Table:
     """A section for each optimiser and size, whose rows must be together in `runs`. The label is `tab:name`."""
     metric, models, results = metric_of(runs), _models(runs), _results(runs, baseline)
     heading, decimals = HEADINGS[metric]
@@ -175,30 +174,27 @@ def blocks_table(runs: pd.DataFrame, baseline: str, name: str | None = None) -> 
     scores = pd.to_numeric(cells[heading], errors="coerce").round(decimals) * (-1 if metric == "loss" else 1)
     best = scores == scores.groupby([models[key] for key in SETTING], observed=True).transform("max")
     notes = _mismatches(cells, models, baseline) + [note for note in results.notes if not note.startswith("edge")]
-    notes += ["‡ The best trial lay at an end of the values tried, so a better one may lie beyond."] * int(
-        at_edge.any()
-    )
+    if at_edge.any():
+        notes.append("‡ The best trial lay at an end of the values tried, so a better one may lie beyond.")
     legend = "Shape is layers × heads × width, and FLOPs are those of one example's forward pass."
     if lead in shown:
         legend += " A lead is the mean difference between runs of one seed, and positive is better."
     if "95% low" in text:
         legend += " In brackets is its 95% t interval."
-    settings = footnotes.all_settings(runs)
-    return PaperTable(
+    return Table(
         _caption(runs, baseline, cells.Seeds),
         cells,
         notes + _timing(runs),
         results.formats,
         background=[legend, *footnotes.data_sets(runs), footnotes.budgets(runs)],
-        in_every_row={"Settings": settings},
+        in_every_row={"Settings": footnotes.all_settings(runs)},
         shown=shown,
         bold={(int(number), heading) for number in best.index[best]},
         label=f"tab:{name or file_stem(runs)}",
-        comments=[settings],
     )
 
 
-def leads_table(runs: pd.DataFrame, name: str | None = None) -> PaperTable:
+def leads_table(runs: pd.DataFrame, name: str | None = None) -> Table:
     """Each model's lead over each of those before it."""
     models, metric = list(runs.model.unique()), metric_of(runs)
     heading, decimals = HEADINGS[metric]
@@ -216,17 +212,15 @@ def leads_table(runs: pd.DataFrame, name: str | None = None) -> PaperTable:
     text = Table("", cells, formats=formats).text().reindex(columns=cells.columns)[: len(cells)].astype(str)
     shown = text[["Model", "Over"]].assign(Lead=_with_interval(text, "Lead"), Seeds=text.Seeds)
     intervals = ", with 95% t intervals" if (cells.Seeds > 1).any() else ""
-    settings = footnotes.all_settings(runs)
-    return PaperTable(
+    return Table(
         f"Paired leads in {heading.lower()}{intervals}. Positive is better. {_training(runs)}",
         table.cells,
         table.notes,
         formats,
         background=[*footnotes.data_sets(runs), footnotes.budgets(runs)],
-        in_every_row={"Settings": settings},
+        in_every_row={"Settings": footnotes.all_settings(runs)},
         shown=shown.set_axis(_section_titles(cells.rename(columns=str.lower))),
         label=f"tab:{name or file_stem(runs)}_leads",
-        comments=[settings],
     )
 
 
@@ -256,7 +250,7 @@ def search_plot(sweeps: pd.DataFrame) -> Figure:
     return figure
 
 
-def write_files(runs: pd.DataFrame, sweeps: pd.DataFrame, folder: Path) -> tuple[Path, PaperTable, PaperTable]:
+def write_files(runs: pd.DataFrame, sweeps: pd.DataFrame, folder: Path) -> tuple[Path, Table, Table]:
     """Write the table, the leads and the plot of the search. Returns what their names begin with, and the tables."""
     stem = folder / file_stem(runs)
     blocks, leads = blocks_table(runs, baseline=runs.model.iloc[0]), leads_table(runs)
