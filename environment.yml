@@ -5,6 +5,7 @@ dependencies:
   - python>=3.11,<3.14
   - pytorch>=2.6
   - torchvision>=0.21
+  - threadpoolctl
   - timm>=1.0.27
   - accelerate>=1.13
   - beautifulsoup4>=4.10

@@ -8,6 +8,7 @@ import pytest
 import torch
 from filelock import Timeout
 from harness import execute, finish, put, start, tiny_job
+from threadpoolctl import threadpool_info
 
 from uvit.system import resources, storage
 from uvit.system.errors import UvitError
@@ -34,6 +35,12 @@ def test_threads_follow_the_model_and_the_user(monkeypatch):
     assert (Machine(Runtime()).threads, Machine(Runtime()).cores) == (1, 8), "loader workers go by the cores"
     monkeypatch.delenv("OMP_NUM_THREADS")
     assert Machine(Runtime()).threads == 8 and execute(tiny_job(epochs=1)).run["threads"] == 1
+
+
+@pytest.mark.parametrize("threads", [2, 1])
+def test_numpy_gets_as_many_threads_as_torch(threads):
+    Machine(Runtime(threads=threads))
+    assert {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"} <= {threads}
 
 
 def test_the_launchers_omp_num_threads_is_told_from_the_users(tmp_path):

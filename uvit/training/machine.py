@@ -17,6 +17,7 @@ import torch
 import tyro
 from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import parse_flag_from_env
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from uvit.system.errors import require, require_within
@@ -125,6 +126,7 @@ class Machine:
         needed = max(1, math.ceil(flops_of_a_step / FLOPS_FOR_A_THREAD))
         self.threads = self.runtime.threads or _threads_asked() or min(self.cores, needed)
         torch.set_num_threads(self.threads)
+        threadpool_limits(self.threads, "blas")  # numpy's, which has its own threads
 
     def precision(self, of_recipe: Precision) -> str:
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
