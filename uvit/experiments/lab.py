@@ -14,15 +14,16 @@ from uvit.runs.job import Job
 from uvit.runs.sweep import HOLDOUT
 from uvit.system.paths import SOURCES
 
-FAN_IN: dict[str, Any] = {"split_qkv": True, "init": "fan_in"}
-# Each step keeps those before it.
-STEPS: dict[str, dict[str, Any]] = {
-    "The toy recipe": {},
-    "Q, K and V apart": {"split_qkv": True},
-    "Initialisation by fan-in": FAN_IN,
-    **{f"Decay {decay} on matrices": FAN_IN | {"weight_decay": decay, "decay_all": False} for decay in (0.1, 0.3, 1)},
+DECAYS: dict[str, dict[str, Any]] = {
+    "": {},
+    **{f"; decay {decay}": {"weight_decay": decay, "decay_all": False} for decay in (0.1, 0.3)},
 }
-RECIPE = STEPS["Decay 0.1 on matrices"]
+RECIPES: dict[str, dict[str, Any]] = {
+    "The toy recipe": {},
+    **{f"Q, K, V apart{name}": {"split_qkv": True} | decay for name, decay in DECAYS.items()},
+    **{f"Q, K, V apart; fan-in{name}": {"split_qkv": True, "init": "fan_in"} | decay for name, decay in DECAYS.items()},
+}
+RECIPE = RECIPES["Q, K, V apart; decay 0.1"]
 SWEEP_CENTRES = {"small": 8e-3, "base": 4e-3, "large": 2e-3}
 
 # The variants of wide.py to try: their arguments, and the widths that match the ViT's three sizes.
@@ -52,9 +53,9 @@ def lab_job(chosen: Selection, arch: str, width: int | None, method: str, scale:
 
 def stronger(chosen: Selection) -> Iterator[Entry]:
     """The large pair under Muon, on the validation split, at the learning rates that suit the toy recipe."""
-    for step, arch in product(STEPS, PAIR) if chosen.budget.name == "laptop" else ():
-        job = chosen.job(arch, scale="large", optimizer="muon", lr=LAPTOP_RATES[arch]["large"], **STEPS[step])
-        yield chosen.entry(arch, "large", replace(job, holdout=HOLDOUT), step)
+    for name, arch in product(RECIPES, PAIR) if chosen.budget.name == "laptop" else ():
+        job = chosen.job(arch, scale="large", optimizer="muon", lr=LAPTOP_RATES[arch]["large"], **RECIPES[name])
+        yield chosen.entry(arch, "large", replace(job, holdout=HOLDOUT), name)
 
 
 def block_search(chosen: Selection) -> Iterator[Entry]:
