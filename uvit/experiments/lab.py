@@ -23,6 +23,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     **{f"Q, K, V apart{name}": {"split_qkv": True} | decay for name, decay in DECAYS.items()},
     **{f"Q, K, V apart; fan-in{name}": {"split_qkv": True, "init": "fan_in"} | decay for name, decay in DECAYS.items()},
 }
+# Within half a point of the best for both models.
 RECIPE = RECIPES["Q, K, V apart; decay 0.1"]
 SWEEP_CENTRES = {"small": 8e-3, "base": 4e-3, "large": 2e-3}
 
@@ -37,7 +38,13 @@ VARIANTS = {
     "keys=0.375, values=1.375, window=3, gated=True": (36, 72, 148),
     "keys=0.25, values=1.875, window=3, gated=True": (32, 64, 132),
 }
-SEARCH = [(variant, *cell) for variant in VARIANTS for cell in (("AdamW", "base"), ("Muon", "large"))]
+FINALISTS = ("keys=0.25, values=1.875, window=3", "keys=0.25, values=1.875, window=3, gated=True")
+# All variants where uViT is the stronger rival. Then a few where ViT is, and where the stream is narrowest.
+SEARCH = [
+    *product(VARIANTS, ["AdamW"], ["base"]),
+    *product(["keys=0.25, values=2, gated=True", *FINALISTS], ["Muon"], ["large"]),
+    *product(FINALISTS, ["AdamW", "Muon"], ["small"]),
+]
 
 
 def entrants() -> dict[str, dict[str, Any]]:
