@@ -78,3 +78,16 @@ def test_the_headline():
     runs = runs.query("decay_all == True and init.isna() and mixup == 0 and dim < 48")
     top1 = runs.pivot(index=["weight_decay", "seed"], columns="arch", values="top1")
     assert small.Lead.tolist() == (top1.uvit - top1.vit).groupby("weight_decay").mean().round(2).tolist()
+
+
+def test_the_leaderboard():
+    assert says("leaderboard", "no test scores yet", "over 3 points ahead", "passes uViT there, but not ViT")
+    assert table("leaderboard_base")["Top-1"].isna().all()
+    assert says("leaderboard", "survives every recipe") and table("leaderboard_recipe")["ViT's lead"].min() > 3
+
+    search = table("leaderboard_search").set_index("Block")
+    rivals = pd.Series({"AdamW, base": search["AdamW, base"]["uViT"], "Muon, large": search["Muon, large"]["ViT"]})
+    ahead = search.drop(["ViT", "uViT"])[rivals.index] - rivals
+    has_window = ahead.index.str.contains("window=3")
+    assert ahead[has_window].min().min() > 3
+    assert ahead[~has_window]["AdamW, base"].min() > 0 > ahead[~has_window]["Muon, large"].max()
